@@ -1,0 +1,77 @@
+"""Find objects in images, videos and streams: source, then predictor, then outputs."""
+
+import dataclasses
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from boxwright import models, utils
+
+console, media = utils.console, utils.media
+
+
+def class_numbers(words: Sequence[str], names: Sequence[str]) -> tuple[int, ...]:
+    """The classes that --classes means."""
+    numbers = {name: number for number, name in enumerate(names)} | {
+        str(number): number for number in range(len(names))
+    }
+    for word in words:
+        if word not in numbers:
+            remedy = f"Its numbers run from 0 to {len(names) - 1}." if word.isdecimal() else utils.suggest(word, names)
+            raise utils.InputError(f"--classes {word}: the model has no such class", remedy)
+    return tuple(numbers[word] for word in words)
+
+
+def open_predictor(config: utils.config.DetectOptions) -> models.Predictor:
+    suppression = models.Suppression(config.conf_thres, config.iou_thres, config.max_det, agnostic=config.agnostic_nms)
+    predictor = models.open_predictor(config, suppression, config.augment)
+    if config.data:
+        names = utils.data.load_names(config.data)
+        if len(names) != len(predictor.names):
+            raise utils.InputError(
+                f"it names {len(names)} classes, and the model has {len(predictor.names)}",
+                "Drop --data to use the model's own names.",
+                config.data,
+            )
+        predictor.names = names
+    if config.classes:
+        predictor.suppression = dataclasses.replace(suppression, classes=class_numbers(config.classes, predictor.names))
+    return predictor
+
+
+def run(**options: Any) -> Path:
+    """Detect. The options are the flags' names. Returns the folder of the outputs."""
+    config = utils.config.DetectOptions(**utils.options.parse(utils.config.DetectOptions, options))
+    sources = media.find_sources(config.source, skip=Path(config.project))
+    stop, started = utils.processes.Stop(), time.perf_counter()
+    with utils.hardware.configured(utils.hardware.select_device(config.device), utils.hardware.cpu_count()):
+        predictor = open_predictor(config)
+        # Reading and writing have threads of their own, so the model waits for neither.
+        with (
+            stop.listening(),
+            media.Outputs(config, sources, predictor.names) as outputs,
+            media.Reader(sources, config.vid_stride) as reader,
+        ):
+            for frames in reader.batches(lambda: bool(stop.reason()) or outputs.closed):
+                for frame, found in zip(frames, predictor.detect([frame.image for frame in frames]), strict=True):
+                    outputs.add(frame, found)
+    if stop.reason():
+        raise utils.processes.interrupted(stop.reason(), f"What was found so far is in {outputs.folder}.")
+    if not outputs.frame_count:
+        raise utils.InputError(
+            "nothing in it could be read",
+            "Check the files that are named above.",
+            sources[0].title if len(sources) == 1 else config.source,
+        )
+    counts = f"{console.count(outputs.detection_count, 'object')} in {console.count(outputs.frame_count, 'image')}"
+    console.say(f"{counts}, in {time.perf_counter() - started:.1f} s. The results are in {outputs.folder}.")
+    return outputs.folder
+
+
+def main() -> None:
+    utils.cli.main(utils.config.DetectOptions, run)
+
+
+if __name__ == "__main__":
+    main()

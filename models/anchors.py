@@ -1,0 +1,76 @@
+"""Fitting the anchor head's anchors to a dataset."""
+
+import numpy as np
+
+from boxwright import utils
+
+from .detector import Detector
+from .heads import AnchorHead
+from .spec import ModelSpec
+
+GOOD_RECALL = 0.98
+_SAMPLE = 5000
+_MUTATIONS = 500
+_MIN_SIDE = 2
+
+
+def fit_anchors(model: Detector, split: utils.data.Split, threshold: float) -> ModelSpec:
+    """The model's spec, with new anchors if it has only their number, or if too few boxes match one."""
+    head, spec = model.head, model.spec
+    if not isinstance(head, AnchorHead):
+        return spec
+    boxes, image_sizes = split.sample_boxes(_SAMPLE)
+    sizes = (boxes[:, 2:] - boxes[:, :2]) * model.image_size / image_sizes.max(1, keepdims=True)
+    sizes = sizes[sizes.max(1) >= _MIN_SIDE]
+    if not len(sizes):
+        return spec
+    before = _recall(sizes, head.anchors.numpy(), threshold)
+    anchors = (
+        head.anchors.numpy()
+        if spec.head.anchors and before > GOOD_RECALL
+        else cluster(sizes, len(head.anchors), threshold)
+    )
+    after = _recall(sizes, anchors, threshold)
+    if spec.head.anchors and after <= before:
+        utils.console.say(f"Anchors: kept; {before:.1%} of the boxes match one.")
+        return spec
+    utils.console.say(f"Anchors: fitted to the data; {after:.1%} of the boxes match one, against {before:.1%} before.")
+    remaining = iter(sorted(anchors.round(2).tolist(), key=lambda anchor: anchor[0] * anchor[1]))
+    finest_first = sorted(range(len(head.strides)), key=head.strides.__getitem__)
+    rows = {
+        level: tuple(side for _ in range(head.anchor_counts[level]) for side in next(remaining))
+        for level in finest_first
+    }
+    return spec.with_head(anchors=tuple(rows[level] for level in sorted(rows)), anchor_count=0)
+
+
+def cluster(sizes: utils.Array, count: int, threshold: float) -> utils.Array:
+    """(count, 2) anchors for (n, 2) sizes: k-means on logarithms, since a match goes by ratios, then mutation."""
+    random, points = np.random.default_rng(0), np.log(sizes)
+    centres = points[points.sum(1).argsort()[((np.arange(count) + 0.5) / count * len(points)).astype(int)]]
+    for _ in range(30):
+        nearest = ((points[:, None] - centres) ** 2).sum(2).argmin(1)
+        centres = np.array([points[nearest == k].mean(0) if (nearest == k).any() else centres[k] for k in range(count)])
+
+    def fitness(anchors: utils.Array) -> float:
+        closeness = _closeness(sizes, anchors)
+        return float((closeness * (closeness > 1 / threshold)).mean())
+
+    best: utils.Array = np.exp(centres)
+    best_fitness = fitness(best)
+    for _ in range(_MUTATIONS):
+        child = (best * np.exp(random.normal(0, 0.1 * random.random(), best.shape))).clip(min=_MIN_SIDE)
+        if (child_fitness := fitness(child)) > best_fitness:
+            best, best_fitness = child, child_fitness
+    return best
+
+
+def _closeness(sizes: utils.Array, anchors: utils.Array) -> utils.Array:
+    """For each size, the worse side's ratio to its best anchor, from 0 to 1."""
+    gaps = np.abs(np.log(sizes.T)[:, None] - np.log(anchors.T)[:, :, None])
+    result: utils.Array = np.exp(-gaps.max(0).min(0))
+    return result
+
+
+def _recall(sizes: utils.Array, anchors: utils.Array, threshold: float) -> float:
+    return float((_closeness(sizes, anchors) > 1 / threshold).mean())

@@ -1,0 +1,110 @@
+"""YOLOv5's and Ultralytics' model yaml: rows of source, repeats, block and arguments."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from boxwright import utils
+
+from ..families import read_anchors
+from ..spec import HeadSpec, Layer, ModelSpec, Scale, make_layer
+
+# Each of their blocks as ours, with the names of its arguments in their order. "_" is one that changes nothing.
+BLOCKS = {
+    "Conv": ("conv", "channels kernel stride padding groups dilation"),
+    "DWConv": ("depthwise_conv", "channels kernel stride"),
+    "Focus": ("focus", "channels kernel stride"),
+    "Bottleneck": ("bottleneck", "channels residual groups expansion"),
+    "BottleneckCSP": ("bottleneck_csp", "channels residual groups expansion"),
+    "C3": ("c3", "channels residual groups expansion"),
+    "C2f": ("c2f", "channels residual groups expansion"),
+    "C3k2": ("c3k2", "channels nested expansion"),
+    "C2PSA": ("c2psa", "channels expansion"),
+    "SPP": ("spp", "channels pools"),
+    "SPPF": ("sppf", "channels pool"),
+    "GhostConv": ("ghost_conv", "channels kernel stride"),
+    "GhostBottleneck": ("ghost_bottleneck", "channels kernel stride"),
+    "C3Ghost": ("c3_ghost", "channels _ _ expansion"),
+    "Concat": ("concat", "_"),
+    "nn.Upsample": ("upsample", "_ factor mode"),
+    "nn.MaxPool2d": ("max_pool", "kernel stride padding"),
+    "nn.ZeroPad2d": ("pad", "sides"),
+}
+_OTHER_TASKS = {"Segment": "segmentation", "Pose": "pose", "OBB": "oriented-box", "Classify": "classification"}
+
+
+def read(content: Mapping[str, Any], name: str, letter: str = "") -> ModelSpec:
+    """A spec from a yaml file's text, or from the typed copy in a checkpoint."""
+    letter = str(content.get("scale") or letter)
+    scale = _scale(content, letter)
+    rows = [
+        pair
+        for part in ("backbone", "head")
+        for pair in zip(content[part], getattr(content[part], "lines", [0] * len(content[part])), strict=True)
+    ]
+    refuse_other_task(str(rows[-1][0][2]))
+    layers = []
+    for number, (row, line) in enumerate(rows[:-1]):
+        with utils.blame("", line):
+            layers.append(_layer(row, number, line, scale, nested=letter in ("m", "l", "x")))
+    (sources, _, block, arguments), line = rows[-1]
+    with utils.blame("", line):
+        if block != "Detect":
+            raise utils.InputError(f"the head '{block}' is not supported", "Use a model that ends in Detect.")
+        if len(arguments) > 1 and "anchors" in content:
+            head = HeadSpec("anchor", _sources(sources, len(layers)), **read_anchors(content["anchors"]))
+        else:
+            head = HeadSpec(
+                "anchor_free", _sources(sources, len(layers)), separable=any(layer.block == "c3k2" for layer in layers)
+            )
+    return ModelSpec(name, tuple(layers), head, _activation(content.get("activation") or "nn.SiLU()"))
+
+
+def refuse_other_task(head: str) -> None:
+    for word, task in _OTHER_TASKS.items():
+        if head.startswith(word):
+            raise utils.InputError(
+                f"this is a {task} model ({head}), and Boxwright trains detectors only",
+                "Use the detection model of its family.",
+            )
+
+
+def _scale(content: Mapping[str, Any], letter: str) -> Scale:
+    row = content.get("depth_multiple", 1), content.get("width_multiple", 1)
+    if scales := content.get("scales"):
+        row = scales.get(letter) or next(iter(scales.values()))
+    return Scale(*utils.options.checked("the model's scale", row, tuple[float, ...], 0.01, 1e5))
+
+
+def _layer(row: Any, number: int, line: int, scale: Scale, nested: bool) -> Layer:
+    if not isinstance(row, list) or len(row) != 4 or not isinstance(row[3], list):
+        raise utils.InputError(f"layer {number} is not a row of four", "Write [source, repeats, block, [arguments]].")
+    sources, repeats, their_block, values = row
+    if their_block not in BLOCKS:
+        raise utils.InputError(f"the block '{their_block}' is not supported", f"These are: {', '.join(BLOCKS)}.")
+    block, names = BLOCKS[their_block][0], BLOCKS[their_block][1].split()
+    if len(values) > len(names):
+        raise utils.InputError(
+            f"{their_block} has {len(values)} arguments", f"Give at most {len(names)}: {', '.join(names)}."
+        )
+    arguments = {name: value for name, value in zip(names, values, strict=False) if name != "_"}
+    if block == "c3k2" and nested:
+        arguments["nested"] = True
+    return make_layer(block, _sources(sources, number), {"repeats": repeats, **arguments}, line, scale)
+
+
+def _sources(written: Any, number: int) -> tuple[int, ...]:
+    return tuple(
+        source + number if source < 0 else source
+        for source in utils.options.checked("the source", written, tuple[int, ...])
+    )
+
+
+def _activation(text: str) -> str:
+    """Our name for text such as `nn.LeakyReLU(0.1)`."""
+    match = re.fullmatch(
+        r"(?:torch\.)?nn\.(\w+)\(\s*(?:negative_slope=)?(\d*\.?\d+)?[,\s]*(?:inplace=\w+)?\s*\)", text.strip()
+    )
+    if match is None:
+        raise utils.InputError(f"the activation '{text}' is not understood", "Write one such as nn.LeakyReLU(0.1).")
+    return f"{match[1].lower()} {match[2] or ''}".strip()

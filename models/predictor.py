@@ -1,0 +1,195 @@
+"""Images in, boxes in image pixels out: letterbox, forward pass and non-maximum suppression."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, overload
+
+import numpy as np
+import torch
+import torchvision
+from PIL import Image, ImageOps
+from torch import Tensor
+from torch.nn import functional
+
+from boxwright import utils
+
+from .detector import Detector
+from .foreign.onnx_file import OnnxNetwork
+from .heads import Predictions
+
+Network = Detector | OnnxNetwork
+Picture = str | os.PathLike[str] | utils.Array | Image.Image
+
+_VIEWS = ((1.0, False), (0.83, True), (0.67, False))  # the scale of each pass of --augment, and whether it is flipped
+# NMS takes time in the square of its input, which is therefore bounded: by rank, and never by a clock.
+_CANDIDATES_A_DETECTION = 10
+_MIN_CANDIDATES = 3000
+
+
+@dataclass(frozen=True)
+class Suppression:
+    confidence: float = 0.25
+    iou: float = 0.45
+    max_detections: int = 1000
+    multi_label: bool = False  # a box may be reported under several classes
+    agnostic: bool = False  # boxes of different classes suppress each other
+    classes: tuple[int, ...] | None = None
+
+    @classmethod
+    def for_metrics(cls, metric_cap: int) -> "Suppression":
+        return cls(0.001, 0.6, max(300, metric_cap), multi_label=True)
+
+    def __call__(self, centres: Tensor, scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The corners, scores and classes that remain of one image's (n, 4) centres and (n, classes) scores."""
+        best = scores.amax(1)
+        rows = ((best > self.confidence) & centres.isfinite().all(1)).nonzero()[:, 0]
+        if self.multi_label:
+            kept, classes = (scores[rows] > self.confidence).nonzero().unbind(1)
+            rows = rows[kept]
+        else:
+            classes = scores[rows].argmax(1)
+        if self.classes is not None:
+            wanted = torch.isin(classes, classes.new_tensor(self.classes))
+            rows, classes = rows[wanted], classes[wanted]
+        most = max(_MIN_CANDIDATES, _CANDIDATES_A_DETECTION * self.max_detections)
+        scores, order = scores[rows, classes].topk(min(most, len(rows)))
+        boxes, classes = utils.boxes.to_corners(centres[rows[order]]), classes[order]
+        if len(boxes):
+            # batched_nms keeps classes apart by shifting them, which fails for negative coordinates.
+            kept = torchvision.ops.batched_nms(boxes - boxes.min(), scores, classes * (not self.agnostic), self.iou)
+            kept = kept.sort().values[: self.max_detections]
+            boxes, scores, classes = boxes[kept], scores[kept], classes[kept]
+        return boxes, scores, classes
+
+
+class Predictor:
+    """A trained model, ready to be called on images."""
+
+    def __init__(
+        self,
+        network: Network,
+        device: torch.device,
+        *,
+        size: Sequence[int] = (),
+        half: bool = False,
+        augment: bool = False,
+        suppression: Suppression | None = None,
+    ) -> None:
+        if isinstance(network, Detector):
+            network = network.fused().to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        elif half or (augment and network.fixed_size):
+            raise utils.InputError(
+                "an ONNX file runs in the precision and at the size that it was exported with",
+                "Export it with --half, or with --dynamic for --augment.",
+            )
+        self.network, self.device, self.half, self.augment = network, device, half, augment
+        self.suppression = suppression or Suppression()
+        self.names = network.names
+        self._renumbering: Tensor | None = None
+        sides = [utils.images.fit_to_stride(side, network.stride) for side in size or [network.image_size]]
+        self.size: utils.images.Size = network.fixed_size or (sides[-1], sides[0])
+        if size and self.size != (sides[-1], sides[0]) and list(sides) != [max(self.size)]:
+            raise utils.InputError(
+                f"this ONNX file takes --imgsz {self.size[1]} {self.size[0]} only",
+                "Export it again at your size, or with --dynamic.",
+            )
+        self._pads_fully = network.fixed_size is not None or len(sides) == 2
+
+    def rename(self, names: Sequence[str], numbers: Mapping[int, int]) -> None:
+        """Report the model's classes under other numbers and names. Several may become one, and the rest are dropped."""
+        self.names = tuple(names)
+        if numbers != {number: number for number in range(len(self.network.names))}:
+            self._renumbering = torch.tensor(list(numbers.items()), device=self.device).T
+
+    def letterbox(self, margin: float = 0) -> utils.images.Letterbox:
+        return utils.images.Letterbox(self.size, 0 if self._pads_fully else self.network.stride, margin)
+
+    @overload
+    def __call__(
+        self, images: list[Any] | tuple[Any, ...], conf: float | None = None, iou: float | None = None
+    ) -> list[utils.Detections]: ...
+    @overload
+    def __call__(self, images: Picture, conf: float | None = None, iou: float | None = None) -> utils.Detections: ...
+    def __call__(self, images: Any, conf: float | None = None, iou: float | None = None) -> Any:
+        """Detect objects in a path, an RGB array or a PIL image, or in each of a list of them."""
+        changes: dict[str, Any] = {
+            key: value for key, value in (("confidence", conf), ("iou", iou)) if value is not None
+        }
+        suppression = dataclasses.replace(self.suppression, **changes)
+        several = isinstance(images, list | tuple)
+        found = [self.detect([_pixels(image)], suppression)[0] for image in (images if several else [images])]
+        return found if several else found[0]
+
+    def detect(self, images: Sequence[utils.Array], suppression: Suppression | None = None) -> list[utils.Detections]:
+        """Detect objects in RGB images. Those that get the same canvas share a forward pass."""
+        placements = [self.letterbox().place((image.shape[1], image.shape[0])) for image in images]
+        found: dict[int, utils.Detections] = {}
+        for canvas in dict.fromkeys(placement.canvas for placement in placements):
+            members = [number for number, placement in enumerate(placements) if placement.canvas == canvas]
+            pixels = torch.from_numpy(np.stack([placements[number].apply(images[number]) for number in members]))
+            predictions = self.forward(utils.data.to_input(pixels.to(self.device)))
+            found |= zip(
+                members, self.finish(predictions, [placements[number] for number in members], suppression), strict=True
+            )
+        return [found[number] for number in range(len(images))]
+
+    @torch.no_grad()
+    def forward(self, inputs: Tensor) -> Predictions:
+        """Decoded predictions, from every view if it augments."""
+        views = [self._view(inputs, scale, flip) for scale, flip in (_VIEWS if self.augment else _VIEWS[:1])]
+        return Predictions(*(torch.cat(parts, 1) for parts in zip(*views, strict=True))) if self.augment else views[0]
+
+    def finish(
+        self,
+        predictions: Predictions,
+        placements: Sequence[utils.images.Placement],
+        suppression: Suppression | None = None,
+    ) -> list[utils.Detections]:
+        """Suppress each image's predictions, and move what remains from the canvas to the image."""
+        found, class_scores = [], predictions.scores
+        if self._renumbering is not None:
+            own, new = self._renumbering
+            taken = class_scores[..., own]
+            class_scores = taken.new_zeros(*taken.shape[:2], len(self.names)).scatter_reduce_(
+                2, new.expand_as(taken), taken, "amax"
+            )
+        for centres, all_scores, placement in zip(predictions.boxes, class_scores, placements, strict=True):
+            boxes, scores, classes = (
+                part.cpu().numpy() for part in (suppression or self.suppression)(centres, all_scores)
+            )
+            boxes = placement.to_image(boxes)
+            detections = utils.Detections(boxes, scores, classes, [self.names[number] for number in classes.tolist()])
+            found.append(detections.select(utils.boxes.areas(boxes) > 0))  # the others lay in the padding
+        return found
+
+    def _view(self, inputs: Tensor, scale: float, flip: bool) -> Predictions:
+        width = inputs.shape[3]
+        if scale != 1:
+            inputs = functional.interpolate(inputs.flip(3) if flip else inputs, scale_factor=scale, mode="bilinear")
+            right, bottom = (
+                math.ceil(side / self.network.stride) * self.network.stride - side for side in inputs.shape[:1:-1]
+            )
+            inputs = functional.pad(inputs, (0, right, 0, bottom), value=utils.images.GREY / 255)
+        with utils.hardware.autocast(self.device, "fp16" if self.half else "off"):
+            predictions = self.network.predict(inputs)
+        if scale != 1:
+            predictions.boxes.div_(scale)
+        if flip:
+            predictions.boxes[..., 0].neg_().add_(width)
+        return predictions
+
+
+def _pixels(image: Picture) -> utils.Array:
+    if isinstance(image, Image.Image):
+        upright = ImageOps.exif_transpose(image)
+        image = np.asarray(upright if upright.mode == "I;16" else upright.convert("RGB"))
+    if not isinstance(image, np.ndarray):
+        return utils.images.read(os.fspath(image))
+    if not image.size or image.ndim not in (2, 3) or image.shape[2:] not in ((), (1,), (3,), (4,)):
+        raise utils.InputError(
+            f"an array of shape {image.shape} is no image", "Give (height, width, 3) RGB, or a list of such."
+        )
+    return utils.images.as_rgb(image)

@@ -1,0 +1,44 @@
+# The YOLO11 architecture: C3k2 blocks, attention at the coarsest level, and a light anchor-free head.
+format: 1
+
+scales:
+  n: {depth: 0.5, width: 0.25}
+  s: {depth: 0.5, width: 0.5}
+  m: {depth: 0.5, width: 1, max_channels: 512, nested: true}
+  l: {depth: 1, width: 1, max_channels: 512, nested: true}
+  x: {depth: 1, width: 1.5, max_channels: 512, nested: true}
+
+layers:
+  # Features are named after their stride.
+  - {block: conv, channels: 64, kernel: 3, stride: 2}
+  - {block: conv, channels: 128, kernel: 3, stride: 2}
+  - {block: c3k2, channels: 256, repeats: 2, nested: false, expansion: 0.25}
+  - {block: conv, channels: 256, kernel: 3, stride: 2}
+  - {block: c3k2, channels: 512, repeats: 2, nested: false, expansion: 0.25, name: features8}
+  - {block: conv, channels: 512, kernel: 3, stride: 2}
+  - {block: c3k2, channels: 512, repeats: 2, nested: true, name: features16}
+  - {block: conv, channels: 1024, kernel: 3, stride: 2}
+  - {block: c3k2, channels: 1024, repeats: 2, nested: true}
+  - {block: sppf, channels: 1024}
+  - {block: c2psa, channels: 1024, repeats: 2, name: features32}
+
+  # Meaning flows down to the fine levels.
+  - {block: upsample}
+  - {block: concat, from: [previous, features16]}
+  - {block: c3k2, channels: 512, repeats: 2, nested: false, name: lateral16}
+  - {block: upsample}
+  - {block: concat, from: [previous, features8]}
+  - {block: c3k2, channels: 256, repeats: 2, nested: false, name: level8}
+
+  # Position flows back up to the coarse ones.
+  - {block: conv, channels: 256, kernel: 3, stride: 2}
+  - {block: concat, from: [previous, lateral16]}
+  - {block: c3k2, channels: 512, repeats: 2, nested: false, name: level16}
+  - {block: conv, channels: 512, kernel: 3, stride: 2}
+  - {block: concat, from: [previous, features32]}
+  - {block: c3k2, channels: 1024, repeats: 2, nested: true, name: level32}
+
+head:
+  kind: anchor_free
+  from: [level8, level16, level32]
+  separable: true

@@ -1,0 +1,53 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import ROOT, write_tiny_dataset
+
+from boxwright import train
+
+torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _environment(tmp_path_factory):
+    """A cache of the tests' own, and one thread a process, since two tests run at a time."""
+    os.environ.update(BOXWRIGHT_CACHE=str(tmp_path_factory.mktemp("cache")), OMP_NUM_THREADS="1", no_proxy="127.0.0.1")
+    os.environ.update(BOXWRIGHT_MIRROR="file:///nowhere")  # no test may reach a real address by mistake
+
+
+@pytest.fixture(autouse=True)
+def _in_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def shared():
+    folder = ROOT.parent / "shared"
+    if not folder.is_dir():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("the reference data in ../shared is absent")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory, _environment):
+    """Options for a run of a second or so: 24 training images and a model of four layers."""
+    root = write_tiny_dataset(tmp_path_factory.mktemp("tiny"))
+    return {
+        "data": str(root / "data.yaml"),
+        "cfg": str(Path(__file__).with_name("samples") / "free.yaml"),
+        "imgsz": 64,
+        "batch_size": 6,
+        "epochs": 2,
+        "noplots": True,
+        "amp": "off",
+        "device": "cpu",
+    }
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory, tiny):
+    """The folder of a run that has learnt to find the tiny set's shapes."""
+    options = tiny | {"epochs": 60, "val_period": 20, "noplots": False, "set": ["lr0=0.02", "mosaic=0"]}
+    return train.run(**options, project=tmp_path_factory.mktemp("trained"))

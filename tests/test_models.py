@@ -1,0 +1,158 @@
+"""Architectures, assignment, losses and NMS, against published counts and plain reimplementations."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+import torchvision
+from helpers import HEADS
+
+from boxwright import models, utils
+from boxwright.models import anchors, assign, weights
+
+COUNTS = {
+    "yolov5": [1_872_157, 7_235_389, 21_190_557, 46_563_709, 86_749_405],
+    "yolov8": [3_157_200, 11_166_560, 25_902_640, 43_691_520, 68_229_648],
+    "yolo11": [2_624_080, 9_458_752, 20_114_688, 25_372_160, 56_966_176],
+}
+SIZES = [
+    (family + letter, count) for family, counts in COUNTS.items() for letter, count in zip("nsmlx", counts, strict=True)
+]
+EIGHTY = [str(number) for number in range(80)]
+
+
+@pytest.mark.parametrize(
+    ("name", "count"), [*SIZES, ("yolov5n6", 3_246_940), ("yolov5s6", 12_626_620), ("yolov5nu", 2_654_816)]
+)
+def test_parameter_counts_are_the_published_ones(name, count):
+    model = models.Detector(models.read_spec(f"models/{name}.yaml"), EIGHTY)
+    # The published counts of anchor-free models include the 16 fixed bin numbers, which we do not store.
+    assert model.parameter_count + 16 * (model.spec.head.kind == "anchor_free") == count
+
+
+def random_boxes(count, side, generator, smallest=6):
+    low = torch.rand(count, 2, generator=generator) * (side - smallest)
+    return torch.cat([low, low + smallest + torch.rand(count, 2, generator=generator) * (side - smallest - low)], 1)
+
+
+def test_ciou_is_torchvisions():
+    generator = torch.Generator().manual_seed(0)
+    first, second = random_boxes(500, 100, generator), random_boxes(500, 100, generator)
+    torch.testing.assert_close(
+        1 - utils.boxes.complete_iou(first, second), torchvision.ops.complete_box_iou_loss(first, second)
+    )
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_task_alignment_equals_a_dense_one(seed):
+    generator, grids = torch.Generator().manual_seed(seed), [(8, 10, 8), (4, 5, 16)]
+    centres = torch.tensor(
+        [[(x + 0.5) * s, (y + 0.5) * s] for rows, columns, s in grids for y in range(rows) for x in range(columns)]
+    )
+    reach = 4 + 25 * torch.rand(2, len(centres), 4, generator=generator)
+    boxes, logits = (
+        torch.cat([centres - reach[..., :2], centres + reach[..., 2:]], 2),
+        torch.randn(2, len(centres), 3, generator=generator),
+    )
+    targets = torch.cat(
+        [
+            torch.randint(2, (9, 1), generator=generator),
+            torch.randint(3, (9, 1), generator=generator),
+            random_boxes(9, 64, generator, 9),
+        ],
+        1,
+    )
+
+    expected = torch.zeros(2, len(centres), len(targets))
+    for image in range(2):
+        inside = ((centres[:, None] > targets[:, 2:4]) & (centres[:, None] < targets[:, 4:])).all(2) & (
+            targets[:, 0] == image
+        )
+        overlap = torchvision.ops.complete_box_iou(boxes[image], targets[:, 2:]).clamp(min=0) * inside
+        metric = logits[image][:, targets[:, 1].long()].sigmoid() ** 0.5 * overlap**6
+        chosen = (
+            torch.zeros_like(inside).scatter_(
+                0, (metric + 1e-30 * inside).argsort(dim=0, descending=True, stable=True)[:10], True
+            )
+            & inside
+        )
+        contested = chosen.sum(1) > 1
+        chosen[contested] = torch.nn.functional.one_hot(overlap.argmax(1), len(targets)).bool()[contested]
+        expected[image] = metric * chosen / ((metric * chosen).amax(0) + 1e-9) * (overlap * chosen).amax(0)
+
+    slots = assign.align_tasks(targets, boxes, logits, grids)
+    actual = torch.zeros(2 * len(centres), len(targets)).index_put_(
+        (slots.cells, slots.truths), slots.weights, accumulate=True
+    )
+    torch.testing.assert_close(actual.view_as(expected), expected, atol=1e-5, rtol=1e-4)
+
+
+def test_the_smallest_box_gets_a_positive_even_inside_a_large_one():
+    targets = torch.tensor([[0, 0, 0, 0, 24, 24], [0, 1, 8.5, 8.5, 9.5, 10]])
+    slots = assign.align_tasks(
+        targets, torch.tensor([0.0, 0, 24, 24]).expand(1, 16, 4), torch.zeros(1, 16, 2), [(4, 4, 8)]
+    )
+    assert slots.cells[(slots.truths == 1) & (slots.weights > 0)].tolist() == [5]
+
+
+@pytest.mark.parametrize("cfg", HEADS)
+def test_backgrounds_give_every_parameter_a_finite_gradient(cfg):
+    model = models.Detector(models.read_spec(cfg), "abc", 64)
+    models.build_loss(model, utils.Hyp())(model(torch.rand(2, 3, 64, 64)), torch.zeros(0, 6)).terms().sum().backward()
+    assert all(parameter.grad is not None and parameter.grad.isfinite().all() for parameter in model.parameters())
+
+
+def test_the_focal_option_is_torchvisions():
+    loss = models.build_loss(models.Detector(models.read_spec(HEADS[1]), "abc"), utils.Hyp(fl_gamma=1.5))
+    logits, wanted = torch.linspace(-6, 6, 50), torch.linspace(0, 1, 50).flip(0)
+    torch.testing.assert_close(
+        loss._cross_entropy(logits, wanted, 1), torchvision.ops.sigmoid_focal_loss(logits, wanted, gamma=1.5)
+    )
+
+
+@pytest.mark.parametrize("cfg", HEADS)
+def test_label_smoothing_changes_the_class_term_only(cfg):
+    model = models.Detector(models.read_spec(cfg), "abc", 64)
+    outputs, targets = model(torch.rand(1, 3, 64, 64)), torch.tensor([[0, 1, 10.0, 10, 34, 34]])
+    plain, smooth = (models.build_loss(model, utils.Hyp(label_smoothing=value)) for value in (0, 0.2))
+    differs = plain(outputs, targets).terms() != smooth(outputs, targets).terms()
+    assert differs.tolist() == [name == "cls" for name in plain.gains]
+
+
+def test_clustering_finds_the_sizes_that_are_there():
+    true = np.array([[5, 40], [30, 6], [90, 100]])
+    sizes = np.repeat(true, 100, 0) * np.exp(np.random.default_rng(0).normal(0, 0.05, (300, 2)))
+    found = anchors.cluster(sizes, 3, 4)
+    np.testing.assert_allclose(found[found[:, 0].argsort()], true, rtol=0.05)
+
+
+def test_suppression_keeps_classes_apart_at_negative_coordinates():
+    centres, scores = (
+        torch.tensor([[10.0, 10, 20, 20], [-11, -11, 20, 20], [10, 10, 19, 19]]),
+        torch.tensor([[0.9, 0], [0, 0.8], [0.7, 0.6]]),
+    )
+    assert models.Suppression()(centres, scores)[2].tolist() == [0, 1]
+    assert models.Suppression(multi_label=True)(centres, scores)[1].tolist() == pytest.approx([0.9, 0.8, 0.6])
+    assert models.Suppression(multi_label=True, agnostic=True)(centres, scores)[1].tolist() == pytest.approx([0.9, 0.8])
+
+
+@pytest.mark.parametrize("cfg", HEADS)
+def test_fine_tuning_keeps_the_rows_of_classes_with_the_same_name(cfg, capsys):
+    source, model = (
+        models.Detector(models.read_spec(cfg), names).eval()
+        for names in (["cat", "dog", "emu"], ["Emu", "fox", "cat", "gnu"])
+    )
+    weights.transfer(source, source.state_dict(), model)
+    images = torch.rand(1, 3, 64, 64)
+    old, new = source.predict(images), model.predict(images)
+    torch.testing.assert_close(new.scores[..., [0, 2]], old.scores[..., [2, 0]])
+    torch.testing.assert_close(new.boxes, old.boxes)
+    assert " ".join(capsys.readouterr().out.split()).endswith(
+        "classes kept cat, Emu classes new fox, gnu classes dropped dog"
+    )
+
+
+def test_anchor_gains_scale_with_levels_classes_and_size():
+    gains = models.build_loss(models.Detector(models.read_spec("yolov5n6.yaml"), EIGHTY[:20], 1280), utils.Hyp()).gains
+    assert all(map(math.isclose, gains.values(), (0.05 * 3 / 4, 1 * 4 * 3 / 4, 0.5 * 20 / 80 * 3 / 4)))

@@ -1,0 +1,90 @@
+"""Other programs' weights give those programs' own outputs and losses."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+
+from boxwright import models, utils
+from boxwright.models import assign
+
+
+@pytest.fixture
+def reference(shared):
+    content = np.load(shared / "reference" / "input.npz")
+    targets = torch.from_numpy(content["targets"])
+    targets[:, 2:] = utils.boxes.to_corners(targets[:, 2:]) * torch.tensor([160, 128] * 2)
+
+    def load(name):
+        model = models.read_weights(str(shared / "weights" / name)).eval().requires_grad_(False)
+        return (
+            model,
+            torch.from_numpy(content["images"]) / 255,
+            targets,
+            np.load(shared / "reference" / f"{name.rpartition('.')[0]}.npz"),
+        )
+
+    return load
+
+
+def check_close(actual, expected):
+    np.testing.assert_allclose(actual[..., :4], expected[..., :4], atol=1e-3, rtol=0)
+    np.testing.assert_allclose(actual[..., 4:], expected[..., 4:], atol=1e-5, rtol=0)
+
+
+def unit_terms(model, images, targets):
+    loss = models.build_loss(model, utils.Hyp())
+    return {
+        name: term / gain
+        for (name, gain), term in zip(loss.gains.items(), loss(model(images), targets).terms().tolist(), strict=True)
+    }
+
+
+def test_yolov5(reference):
+    model, images, targets, expected = reference("yolov5n.pt")
+    check_close(torch.cat(model.predict(images), 2), expected["decoded"])
+    levels = [
+        (model.head.level_anchors(level), stride, 128 // stride, 160 // stride)
+        for level, stride in enumerate(model.head.strides)
+    ]
+    assert [assign.match_anchors(targets, *level, 4).positive.sum() for level in levels] == expected[
+        "positives"
+    ].tolist()
+    assert unit_terms(model, images, targets) == pytest.approx(
+        {name: float(expected[f"{name}_loss"]) for name in ("box", "obj", "cls")}, abs=1e-5
+    )
+
+
+@pytest.mark.parametrize("name", ["yolov8-narrow-bccd.pt", "yolo11-narrow-bccd.pt"])
+def test_ultralytics_outputs(reference, name):
+    model, images, _, expected = reference(name)
+    predictions = model.predict(images)
+    check_close(torch.cat([predictions.boxes, predictions.scores], 2), expected["decoded"])
+    assert model.image_size == 160
+
+
+def test_anchor_free_loss(reference):
+    model, images, targets, expected = reference("yolov8-narrow-bccd.pt")
+    images, targets = images[:1], targets[targets[:, 0] == 0]
+    targets[:, 1] %= 3
+    sides, logits, centres, strides = model.head.flatten(model(images))
+    grids = [(128 // stride, 160 // stride, stride) for stride in model.head.strides]
+    assert (
+        assign.align_tasks(targets, model.head.decode_corners(sides, centres, strides), logits, grids).positive.sum()
+        == expected["positives"]
+    )
+    assert unit_terms(model, images, targets) == pytest.approx(
+        {name: float(expected[f"{name}_loss"]) for name in ("box", "cls", "dfl")}, abs=1e-5
+    )
+
+
+def test_darknet(reference):
+    loaded, images, _, expected = reference("yolo-fastest-1.1.weights")
+    model = models.Detector(dataclasses.replace(loaded.spec, norm_eps=1e-6), loaded.names).eval().requires_grad_(False)
+    model.load_state_dict(loaded.state_dict())
+    found = torch.cat(model.predict(images[:1])[:2], 2)[0].numpy()
+    # Objectness alone does not order boxes whose values differ by rounding.
+    nearest = np.abs(found[None, :, :4] - expected["boxes"][:, None, :4]).sum(2).argmin(1)
+    assert len(set(nearest)) == 300
+    check_close(found[nearest], expected["boxes"])

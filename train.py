@@ -1,0 +1,327 @@
+"""Train a detector: options, then parts, then the epoch loop. With --evolve, a search runs that loop many times."""
+
+import dataclasses
+import itertools
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from boxwright import models, utils, val
+
+console, data, report, training = utils.console, utils.data, utils.report, utils.training
+
+OnEpoch = Callable[[dict[str, float | None], Path], None]
+SMALL_DATASET = 5000  # images, below which published weights are a far better start than none
+
+
+@dataclass
+class Run:
+    """The parts of a run, as `assemble` puts them together."""
+
+    config: utils.TrainOptions
+    world: utils.World
+    folder: utils.training.RunFolder
+    stop: utils.processes.Stop
+    box_counts: list[int]  # by class, in train
+    recipe: utils.training.Recipe
+    loader: utils.data.Loader[utils.data.TrainingBatches]
+    val_loader: utils.data.Loader[utils.data.ValidationBatches]
+    step: utils.training.Step
+    ema: utils.training.Ema[models.Detector]
+    guard: utils.training.Guard
+    progress: utils.training.Progress
+    best: utils.training.Best
+
+
+class Stopped(Exception):
+    """All ranks have agreed to stop, for the reason that `Stop` gave."""
+
+
+def train(config: utils.TrainOptions, world: utils.World, on_epoch: OnEpoch | None, stop: utils.processes.Stop) -> Path:
+    """One run, from its options to its reports. Returns its folder."""
+    devices = world.devices(config.device)
+    world.connect(devices[0])
+    with ExitStack() as stack:
+        folder = stack.enter_context(training.open_run(config, world))
+        stack.enter_context(
+            utils.hardware.configured(
+                devices[0], world.cpus, config.deterministic, static_shapes=not (config.rect or config.multi_scale)
+            )
+        )
+        run = assemble(config, world, devices, folder, stop, stack)
+        if run is None:
+            return folder.path
+        stack.enter_context(stop.listening())
+        try:
+            fit(run, on_epoch)
+            finish(run)
+        except Stopped as stopped:
+            checkpoint(run)
+            advice = f"Go on with: {folder.resume_command}"
+            if stopped.args[0] != utils.processes.OUT_OF_TIME:
+                raise utils.processes.interrupted(stopped.args[0], advice) from None
+            folder.set_status("stopped", "--time has run out")
+            console.say(f"--time has run out after {console.count(run.progress.steps, 'step')}. {advice}")
+        except utils.errors.Diverged:
+            checkpoint(run)  # of the last healthy state, which the guard has gone back to
+            raise
+        except (MemoryError, RuntimeError) as error:
+            if isinstance(utils.errors.as_failure(error), utils.errors.OutOfMemory):
+                raise training.out_of_memory(run.recipe.batch_size, world, folder.resume_command) from None
+            raise
+    return folder.path
+
+
+def assemble(
+    config: utils.TrainOptions,
+    world: utils.World,
+    devices: list[torch.device],
+    folder: utils.training.RunFolder,
+    stop: utils.processes.Stop,
+    stack: ExitStack,
+) -> Run | None:
+    """Build the parts, and say what they are. With --check, report on the data instead."""
+    device, saved = devices[0], folder.saved
+    precision = utils.hardware.select_precision(config.amp, device)
+    console.say(
+        f"Boxwright {utils.files.version()}, torch {torch.__version__}: "
+        f"{utils.hardware.describe(devices, precision, world.size)}"
+    )
+    hyp, hyp_name = (utils.Hyp(**saved["training"]["hyp"]), "as saved") if saved else utils.hyp.load_hyp(config)
+    dataset = training.open_dataset(config, world, saved)
+    model = models.restore(saved) if saved else models.prepare(config, hyp, dataset)
+    model.data = config.data
+    model.to(device, memory_format=torch.channels_last).freeze(config.freeze)  # type: ignore[call-overload]
+    config = dataclasses.replace(config, imgsz=model.image_size)
+    summary = training.survey(dataset, config, folder)
+    train_split, val_split = dataset.splits["train"], dataset.splits["val"]
+    batch_size = training.choose_batch_size(config, hyp, model, len(train_split), devices, world, precision)
+    config = dataclasses.replace(config, batch_size=batch_size)
+    assert config.epochs is not None
+    recipe = training.Recipe(hyp, config.epochs, batch_size, len(train_split), config.cos_lr)
+    feed = training.Feed(dataset, config, recipe, model.stride, world, device)
+    if world.is_main and not saved and not config.noplots:
+        feed.draw(folder.path, summary)
+    if config.check:
+        training.conclude_check(dataset, config, folder)
+        return None
+
+    loader, val_loader = (stack.enter_context(feed.training()), stack.enter_context(feed.validation()))
+    ema = training.Ema(model)
+    network = training.parallelise(model, devices, world, config)
+    optimizer = training.Optimizer(model, recipe, model.outer_kernels())
+    step = training.Step(network, models.build_loss(model, hyp), optimizer, world, device, precision, hyp.clip_norm)
+    if config.nan_to_zero:
+        step.zero_nans()
+    progress, best = training.Progress(), training.Best()
+    parts: utils.training.checkpoint.Parts = {
+        "model": model,
+        "ema": ema,
+        "optimizer": optimizer,
+        "step": step,
+        "progress": progress,
+    }
+    guard = training.Guard(step, progress, parts, train_split, may_switch_precision=config.amp == "auto")
+
+    console.say(
+        f"Model: {model.spec.name}, {len(model.layers) + 1} layers, {model.parameter_count:,} parameters, "
+        f"{model.image_size} px"
+    )
+    derived = recipe.derived() | {
+        "loss gains": ", ".join(f"{name} {gain:.4g}" for name, gain in step.loss.gains.items())
+    }
+    console.say(f"Recipe: {hyp_name}")
+    console.table(derived.items())
+    circumstances = training.resume.circumstances(train_split, val_split, world, torch.get_num_threads())
+    if saved:
+        training.checkpoint.load_into(
+            {**parts, "guard": guard.record, "best": best}, saved["training"]["state"] | {"ema": saved["model"]}
+        )
+        training.resume.adapt(saved["training"], circumstances, recipe, config, progress, best)
+    guard.start()
+    folder.describe(
+        config, hyp, {"amp": precision, "cache": feed.cache, "workers": feed.workers}, derived, circumstances, devices
+    )
+    box_counts = list(summary["splits"]["train"]["boxes_per_class"].values())
+    return Run(config, world, folder, stop, box_counts, recipe, loader, val_loader, step, ema, guard, progress, best)
+
+
+def fit(run: Run, on_epoch: OnEpoch | None) -> None:
+    """The epoch loop. After a rollback, `progress` points to an earlier place, and the loop goes on from there."""
+    config, progress, folder = run.config, run.progress, run.folder
+    folder.set_status("running", epoch=progress.epoch)
+    checkpoint(run, periodic=True)
+    console.say(f"{'Resuming' if folder.saved else 'Training'} in {folder.path}")
+    if hint := pretraining_hint(run):
+        console.notice(hint)
+    with closing(report.Board(folder.path, progress.epoch, run.world.is_main and not config.evolve)) as board:
+        while progress.epoch < run.recipe.epochs and not run.best.is_stale(config.patience):
+            if not train_epoch(run) or run.guard.check_weights():
+                continue
+            row = end_epoch(run)
+            board.add(row)
+            console.say(report.epoch_line(row, run.recipe.epochs, is_best=run.best.epoch == row["epoch"]))
+            if on_epoch and run.world.is_main:
+                on_epoch(dict(row), folder.path)
+
+
+def train_epoch(run: Run) -> bool:
+    """Train to the end of the epoch. Returns False if the guard rolls the run back before that."""
+    progress, recipe, guard = run.progress, run.recipe, run.guard
+    epoch = data.Epoch(progress.epoch, progress.epoch < recipe.mosaic_epochs, progress.class_weights)
+    first = progress.position // recipe.batch_size
+    stream = run.loader.batches((epoch, number) for number in range(first, recipe.batches))
+    with console.progress(
+        f"Epoch {epoch.number + 1}/{recipe.epochs}", recipe.batches, initial=first, unit="batch"
+    ) as bar:
+        for numbers in recipe.steps(epoch.number, first):
+            started = time.perf_counter()
+            batches = list(itertools.islice(stream, len(numbers)))
+            progress.data_wait += time.perf_counter() - started
+
+            run.world.seed(run.config.seed, epoch.number, numbers.start)
+            outcome = run.step(batches, guard.slowed(recipe.rates(epoch.number, numbers[-1])), guard.ceiling)
+            progress.count(outcome, recipe.hyp.clip_norm)
+            progress.position = numbers.stop * recipe.batch_size
+            if outcome.applied:
+                run.ema.update(recipe.ema_decay(progress.steps))
+            if guard.review(outcome, batches):
+                return False
+
+            bar.set_postfix_str(report.losses(progress.mean_losses(list(run.step.loss.gains))), refresh=False)
+            bar.update(len(numbers))
+            reason, is_due = run.world.max(run.stop.reason(), run.folder.checkpoint_is_due)
+            if reason:
+                raise Stopped(reason)
+            if is_due:
+                checkpoint(run, periodic=True)
+    return True
+
+
+def end_epoch(run: Run) -> dict[str, float | None]:
+    """Validate if it is time to, keep the best weights, and checkpoint. Returns the epoch's row of results."""
+    config, progress, recipe, model = run.config, run.progress, run.recipe, run.ema.model
+    epoch, done = progress.epoch, progress.epoch + 1
+    keys = ((data.Epoch(epoch, mosaic=False), number) for number in range(recipe.norm_batches))
+    is_validated = done == recipe.epochs or (not config.noval and done % config.val_period == 0)
+    is_kept = config.save_period > 0 and epoch % config.save_period == 0
+    if is_validated or is_kept:
+        run.ema.estimate_norms(batch.inputs(run.step.device) for batch in run.loader.batches(keys))
+        run.world.copy_from_main(run.ema.statistics)
+    metrics = validate(run, model)[0] if is_validated else None
+    if metrics and run.best.improve(metrics.fitness, epoch):
+        run.folder.save_weights("best.pt", model.describe(), model.state_dict(), epoch)
+    if is_kept:
+        run.folder.save_weights(f"epoch{epoch}.pt", model.describe(), model.state_dict(), epoch)
+    if metrics and config.image_weights:
+        progress.class_weights = data.class_weights(run.box_counts, metrics.average_precision[:, 0].mean(1))
+
+    rates = run.guard.slowed(recipe.rates(epoch, recipe.batches - 1))
+    row = progress.close_epoch(list(run.step.loss.gains), metrics, rates, run.folder.seconds)
+    checkpoint(run, periodic=True)
+    run.folder.set_status("running", epoch=done)
+    return row
+
+
+def validate(run: Run, model: models.Detector) -> tuple[utils.evaluation.Metrics, models.Predictor]:
+    predictor = models.Predictor(
+        model, run.step.device, suppression=models.Suppression.for_metrics(run.config.metric_cap)
+    )
+
+    def reason_to_stop() -> int:
+        return run.world.relay("stop", run.stop.reason())
+
+    metrics = val.evaluate(
+        predictor, run.val_loader, run.world, cap=run.config.metric_cap, loss=run.step.loss, interrupt=reason_to_stop
+    )
+    if metrics is None:
+        raise Stopped(reason_to_stop())
+    return metrics, predictor
+
+
+def checkpoint(run: Run, periodic: bool = False) -> None:
+    """Write `last.pt` and `results.csv`. A trial of a search is never resumed, and writes neither."""
+    if run.config.evolve:
+        return
+    if periodic and run.config.nosave:
+        run.folder.write_results(run.progress.rows)
+    elif run.world.is_main:
+        state = run.guard.trusted_state() | training.checkpoint.state_of({"guard": run.guard.record, "best": run.best})
+        run.folder.save_last(run.ema.model.describe(), state)
+    run.world.barrier()  # no rank may leave, and so have torchrun end the others, while rank 0 writes
+
+
+def finish(run: Run) -> None:
+    """Report on `best.pt` as val.py would, and say what to do next."""
+    config, folder, progress = run.config, run.folder, run.progress
+    if config.nosave:
+        checkpoint(run)
+    if config.evolve:
+        return
+    reason = (
+        f"fitness has not improved for {config.patience} epochs (--patience)"
+        if progress.epoch < run.recipe.epochs
+        else ""
+    )
+    console.say(
+        f"{console.count(progress.epoch, 'epoch')} in {console.duration(folder.seconds)}{reason and '; ' + reason}. "
+        f"The best was epoch {run.best.epoch + 1}:"
+    )
+    weights = run.world.decide(
+        lambda: training.checkpoint.load(folder.best if folder.best.exists() else folder.last)["model"]
+    )
+    run.ema.load_state_dict(weights)
+    metrics, predictor = validate(run, run.ema.model)
+    if run.world.is_main:
+        val.write_reports(folder.path, metrics, predictor, run.val_loader.maker, pictures=not config.noplots)
+        if not config.noplots:
+            report.plots.results(folder.path / "results.png", progress.rows)
+    if config.nan_to_zero:
+        console.say(
+            f"--nan-to-zero has replaced {int(run.world.sum(run.step.zeroed)):,} gradient values in this launch."
+        )
+    folder.set_status("finished", reason)
+    command = f"{console.command('detect')} --weights {console.quote(folder.best)} --source {console.quote(Path(run.val_loader.maker.store.split.path(0)).parent)}"
+    console.say(
+        f"The weights are {folder.best}. Try them with: {command}"
+        + (f" ({hint})" if (hint := pretraining_hint(run)) else "")
+    )
+
+
+def pretraining_hint(run: Run) -> str:
+    from_scratch = not run.config.weights and data.find_dataset(run.config.data) != data.DEMO
+    return (
+        "on a dataset this small, --weights yolov8n.pt would do better"
+        if from_scratch and run.recipe.image_count < SMALL_DATASET
+        else ""
+    )
+
+
+def run(on_epoch: OnEpoch | None = None, **options: Any) -> Path:
+    """Train, or search with `evolve=N`. The options are the flags' names. Returns the run's folder.
+
+    `on_epoch` is called on rank 0 after each epoch, with its row of `results.csv` and the run's folder.
+    """
+    with utils.dist.join() as world:
+        given = training.resume.given_options(options)
+        stop = utils.processes.Stop(given.get("time"))
+        if world.decide(lambda: utils.evolution.is_search(given)):
+            if on_epoch:
+                raise utils.InputError(
+                    "on_epoch cannot follow the trials of a search, which run in other processes", "Read evolve.csv."
+                )
+            return utils.evolution.search(given, world, stop, train, models.summarise)
+        return train(world.decide(lambda: training.resume.resolve(given)), world, on_epoch, stop)
+
+
+def main() -> None:
+    utils.cli.main(utils.TrainOptions, run)
+
+
+if __name__ == "__main__":
+    main()

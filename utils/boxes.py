@@ -1,0 +1,72 @@
+"""Box geometry. Corners are (x1, y1, x2, y2); centres are (cx, cy, width, height)."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Array = NDArray[Any]
+_EPSILON = 1e-7
+
+
+@dataclass(frozen=True)
+class Detections:
+    """What was found in one image, most confident first."""
+
+    boxes: Array  # (n, 4) corners in the image's pixels
+    scores: Array  # (n,)
+    classes: Array  # (n,) indices
+    names: list[str]  # (n,) the name of each detection's class
+
+    def __len__(self) -> int:
+        return len(self.scores)
+
+    def select(self, mask: Array) -> "Detections":
+        names = [name for name, keep in zip(self.names, mask, strict=True) if keep]
+        return Detections(self.boxes[mask], self.scores[mask], self.classes[mask], names)
+
+
+def to_corners(centres: Tensor) -> Tensor:
+    middle, size = centres[..., :2], centres[..., 2:]
+    return torch.cat([middle - size / 2, middle + size / 2], -1)
+
+
+def to_centres(corners: Array) -> Array:
+    low, high = corners[..., :2], corners[..., 2:]
+    return np.concatenate([(low + high) / 2, high - low], -1)
+
+
+def areas(corners: Array) -> Array:
+    result: Array = (corners[..., 2] - corners[..., 0]) * (corners[..., 3] - corners[..., 1])
+    return result
+
+
+def pairwise_iou(detections: Array, truths: Array, crowd: Array) -> Array:
+    """IoU of (n, 4) with (m, 4) corners, as (n, m). Against a crowd it is the share of the detection inside it."""
+    width = np.minimum(detections[:, None, 2], truths[:, 2]) - np.maximum(detections[:, None, 0], truths[:, 0])
+    height = np.minimum(detections[:, None, 3], truths[:, 3]) - np.maximum(detections[:, None, 1], truths[:, 1])
+    shared = np.maximum(width, 0) * np.maximum(height, 0)
+    own = areas(detections)[:, None]
+    result: Array = shared / np.maximum(np.where(crowd, own, own + areas(truths) - shared), 1e-30)
+    return result
+
+
+def complete_iou(first: Tensor, second: Tensor) -> Tensor:
+    """CIoU (Zheng et al., 2020) of corners, pair by pair.
+
+    torchvision's loss of that name writes through a boolean mask, which makes the host wait for the GPU.
+    """
+    (ax1, ay1, ax2, ay2), (bx1, by1, bx2, by2) = first.unbind(-1), second.unbind(-1)
+    a_width, a_height, b_width, b_height = ax2 - ax1, ay2 - ay1 + _EPSILON, bx2 - bx1, by2 - by1 + _EPSILON
+    shared = (ax2.minimum(bx2) - ax1.maximum(bx1)).clamp(min=0) * (ay2.minimum(by2) - ay1.maximum(by1)).clamp(min=0)
+    iou = shared / (a_width * a_height + b_width * b_height - shared + _EPSILON)
+    diagonal = (ax2.maximum(bx2) - ax1.minimum(bx1)) ** 2 + (ay2.maximum(by2) - ay1.minimum(by1)) ** 2 + _EPSILON
+    distance = ((ax1 + ax2 - bx1 - bx2) ** 2 + (ay1 + ay2 - by1 - by2) ** 2) / 4
+    aspect = 4 / math.pi**2 * (torch.atan(b_width / b_height) - torch.atan(a_width / a_height)) ** 2
+    weight = (aspect / (1 - iou + aspect + _EPSILON)).detach()
+    result: Tensor = iou - distance / diagonal - weight * aspect
+    return result

@@ -1,0 +1,121 @@
+"""The user's cache folder, and the files of flat arrays that it holds. Nothing in it is a pickle."""
+
+import hashlib
+import json
+import math
+import mmap
+import os
+import shutil
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .. import files, options
+from ..boxes import Array
+from ..errors import InputError
+
+LIMIT_VARIABLE = "BOXWRIGHT_CACHE_LIMIT_GB"
+KINDS = ("index", "images")  # the folders whose entries may be evicted
+_ALIGNMENT = 64
+
+
+def folder() -> Path:
+    home = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or Path.home() / ".cache"
+    path = Path(os.environ.get("BOXWRIGHT_CACHE") or Path(home, "boxwright")).expanduser().absolute()
+    try:
+        for kind in KINDS:
+            (path / kind).mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(
+            f"the cache cannot be kept here: {error.strerror}", "Set BOXWRIGHT_CACHE to a writable folder.", path
+        ) from None
+    return path
+
+
+def limit() -> int:
+    return int(options.environment(LIMIT_VARIABLE, 50) * 1e9)
+
+
+def key(*parts: object) -> str:
+    return hashlib.blake2b(ascii(parts).encode(), digest_size=10).hexdigest()
+
+
+def stamp(paths: Iterable[str]) -> str:
+    """A key that changes when any of these files does. ctime catches an edit that keeps size and mtime."""
+    digest = hashlib.blake2b(digest_size=10)
+    for path in paths:
+        digest.update(os.fsencode(path))
+        try:
+            status = os.stat(path)
+        except (OSError, ValueError):
+            continue
+        digest.update(b"%d %d %d" % (status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    return digest.hexdigest()
+
+
+def obtain(path: Path, is_whole: Callable[[Path], bool], build: Callable[[], None]) -> Path:
+    """Build an entry unless it is there. Commands that want the same one wait for the first."""
+    if not is_whole(path):
+        with files.locked(path.with_suffix(".lock")):
+            files.sweep(path.parent, path.name)
+            if not is_whole(path):
+                build()
+    with suppress(OSError):  # someone else's entry in a shared cache
+        os.utime(path)
+    return path
+
+
+def make_room(byte_count: int, keep: Iterable[Path]) -> bool:
+    """Evict the least recently used entries until `byte_count` more fit under the limit. Returns whether they do."""
+    kept, entries = set(keep), []
+    for path in (path for kind in KINDS for path in (folder() / kind).glob("*.bin")):
+        with suppress(OSError):  # another command evicted it
+            entries.append((path.stat().st_mtime_ns, path.stat().st_size, path))
+    if byte_count + sum(size for _, size, path in entries if path in kept) > limit() and byte_count:
+        return False
+    excess = byte_count + sum(size for _, size, _ in entries) - limit()
+    for _, size, path in sorted(entries):
+        if excess > 0 and path not in kept:
+            with suppress(OSError):  # Windows keeps a file that is mapped
+                path.unlink()
+                path.with_suffix(".lock").unlink()
+            excess -= size
+    return True
+
+
+def free_space() -> int:
+    return shutil.disk_usage(folder()).free
+
+
+def write_arrays(path: Path, meta: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:
+    """Write a line of JSON that describes the arrays, then their bytes."""
+    layout = {name: (array.dtype.str, array.shape) for name, array in arrays.items()}
+    with files.atomic(path) as file:
+        file.write(json.dumps({"meta": meta, "layout": layout}).encode() + b"\n")
+        for array in arrays.values():
+            file.write(bytes(-file.tell() % _ALIGNMENT))
+            file.write(np.ascontiguousarray(array).reshape(-1).data)
+
+
+def map_arrays(path: Path) -> tuple[dict[str, Any], dict[str, Array]]:
+    """Map a file that `write_arrays` wrote. Raises ValueError if it is damaged."""
+    with path.open("rb") as file:
+        memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    header, arrays = json.loads(memory.readline()), {}
+    offset = memory.tell()
+    for name, (dtype, shape) in header["layout"].items():
+        offset += -offset % _ALIGNMENT
+        arrays[name] = np.frombuffer(memory, dtype, math.prod(shape), offset).reshape(shape)
+        offset += arrays[name].nbytes
+    return header["meta"], arrays
+
+
+def holds_arrays(path: Path) -> bool:
+    try:
+        map_arrays(path)
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
+    return True

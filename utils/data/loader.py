@@ -1,0 +1,104 @@
+"""Running a maker of batches in worker processes that stay for the whole run, and never hang it."""
+
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from typing import Any, Generic, TypeVar
+
+import cv2
+import torch
+from torch.utils.data import DataLoader
+
+from .. import console, options, processes
+from ..errors import Failure
+from .batches import Batch, TrainingBatches, ValidationBatches
+
+Maker = TypeVar("Maker", TrainingBatches, ValidationBatches)
+_SHARED_MEMORY = "/dev/shm"
+_PREFETCH = 2
+
+
+class Loader(Generic[Maker]):
+    def __init__(self, maker: Maker, workers: int, device: torch.device) -> None:
+        self.maker: Maker = maker
+        self._keys: list[Any] = []
+        self._told: set[str] = set()
+        self._loader: DataLoader[Any] = DataLoader(
+            _FailuresAsValues(maker),
+            batch_size=None,
+            sampler=self._keys,
+            num_workers=workers,
+            collate_fn=_unchanged,
+            pin_memory=device.type == "cuda",
+            timeout=options.environment("BOXWRIGHT_LOADER_TIMEOUT", 300) if workers else 0,
+            worker_init_fn=_start_worker,
+            generator=torch.Generator(),  # or each new iterator would draw from the global one
+            prefetch_factor=_PREFETCH if workers else None,
+            persistent_workers=workers > 0,
+        )
+
+    def batches(self, keys: Iterable[Any]) -> Iterator[Batch]:
+        """The maker's batch for each key. A new call ends the one before."""
+        self._keys[:] = keys
+        if not self._keys:
+            return
+        try:
+            for batch in self._loader:
+                if isinstance(batch, Failure):
+                    raise batch
+                for message in set(batch.unreadable) - self._told:
+                    self._told.add(message)
+                    console.warn_from_any_rank(f"the run goes on without {message}")
+                yield batch
+        except (ConnectionError, EOFError, FileNotFoundError) as error:
+            raise Failure(f"a loader worker died while it handed over a batch ({error}).") from None
+
+    def __enter__(self) -> "Loader[Maker]":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        # DataLoader has no public way to end its workers, and ends a stuck one with SIGTERM, which ours ignore.
+        iterator: Any = self._loader._iterator
+        if iterator is not None:
+            try:
+                iterator._shutdown_workers()
+            finally:
+                for worker in iterator._workers:
+                    worker.kill()
+                    worker.join()
+
+
+def fit_workers(workers: int, batch_bytes: int) -> int:
+    """As many workers as shared memory has room for: batches pass through it, and Docker gives it 64 MB."""
+    if not workers or not os.path.isdir(_SHARED_MEMORY):
+        return workers
+    free = shutil.disk_usage(_SHARED_MEMORY).free
+    fitting = min(workers, max(free // batch_bytes - 2, 0) // _PREFETCH)
+    if fitting < workers:
+        console.notice(
+            f"{_SHARED_MEMORY} has {console.size(free)} free, enough for {fitting} of the {workers} workers. "
+            "Under Docker, add --shm-size 8g."
+        )
+    return fitting
+
+
+class _FailuresAsValues(torch.utils.data.Dataset[Batch | Failure]):
+    """DataLoader would wrap a worker's failure in the text of its traceback."""
+
+    def __init__(self, maker: TrainingBatches | ValidationBatches) -> None:
+        self.maker = maker
+
+    def __getitem__(self, key: Any) -> Batch | Failure:
+        try:
+            return self.maker[key]
+        except Failure as failure:
+            return failure
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+def _start_worker(_number: int) -> None:
+    processes.become_child()
+    cv2.setNumThreads(0)

@@ -1,0 +1,107 @@
+"""A split as training and validation see it: some images of an index, with the dataset's class numbers."""
+
+import dataclasses
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ..boxes import Array
+from ..images import Size
+from .formats import coco
+from .index import Index
+from .record import REGULAR
+
+_CHUNK = 20_000
+
+
+class Labels(NamedTuple):
+    boxes: Array  # (n, 4) corners in pixels of the image
+    classes: Array
+    flags: Array
+    areas: Array
+
+    def select(self, mask: Array) -> "Labels":
+        return Labels(*(column[mask] for column in self))
+
+    @property
+    def trainable(self) -> "Labels":
+        return self.select(self.flags == REGULAR)
+
+
+@dataclass(frozen=True)
+class Split:
+    name: str
+    index: Index
+    rows: Array  # the index's images that belong to it
+    class_map: Array  # from the index's classes to the dataset's
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def path(self, image: int) -> str:
+        return self.index.path(self.rows[image])
+
+    def size(self, image: int) -> Size:
+        width, height = self.index.sizes[self.rows[image]].tolist()
+        return width, height
+
+    def image_id(self, image: int) -> int | str:
+        return self.index.image_id(self.rows[image])
+
+    def labels(self, image: int) -> Labels:
+        row = self.rows[image]
+        return self._labels(slice(*self.index.box_starts[row : row + 2]))
+
+    @property
+    def sizes(self) -> Array:
+        """(images, 2) widths and heights."""
+        sizes: Array = self.index.sizes[self.rows]
+        return sizes
+
+    @property
+    def fingerprint(self) -> str:
+        """The same for the same images and labels, wherever they lie and in whichever format."""
+        return hashlib.blake2b(self.index.fingerprint.encode() + self.rows.tobytes(), digest_size=10).hexdigest()
+
+    def id_ranks(self) -> Array:
+        """Each image's place in the order of ids, in which COCO pools detections of equal score."""
+        if not self.index.categories:
+            return np.arange(len(self))
+        return np.argsort(sorted(range(len(self)), key=lambda image: coco.id_order(self.image_id(image))))
+
+    def chunks(self) -> Iterator[tuple[Array, Labels]]:
+        """All labels, a bounded number at a time, each with the image that it is in."""
+        for first in range(0, len(self), _CHUNK):
+            rows = self.rows[first : first + _CHUNK]
+            starts = self.index.box_starts[rows]
+            counts = self.index.box_starts[rows + 1] - starts
+            owners = np.repeat(np.arange(len(rows)), counts)
+            yield owners + first, self._labels(np.arange(len(owners)) + (starts - (counts.cumsum() - counts))[owners])
+
+    def sample_boxes(self, most: int) -> tuple[Array, Array]:
+        """Up to about `most` trainable boxes, evenly spread: (n, 4) corners, and the (n, 2) sizes of their images."""
+        step = max(len(self.index.boxes) * len(self) // (len(self.index) * most), 1)
+        parts = [
+            (labels.boxes[labels.flags == REGULAR][::step].copy(), images[labels.flags == REGULAR][::step].copy())
+            for images, labels in self.chunks()
+        ]
+        return np.concatenate([boxes for boxes, _ in parts]), self.sizes[
+            np.concatenate([images for _, images in parts])
+        ]
+
+    def subset(self, mask: Array, name: str = "") -> "Split":
+        return dataclasses.replace(self, rows=self.rows[mask], name=name or self.name)
+
+    def fraction(self, share: float) -> "Split":
+        """A fixed part of the images, chosen by a hash of their names."""
+        if share == 1:
+            return self
+        order = np.argsort(self.index.name_hashes[self.rows], kind="stable")
+        return self.subset(np.sort(order[: max(round(len(self) * share), 1)]))
+
+    def _labels(self, boxes: slice | Array) -> Labels:
+        index = self.index
+        return Labels(index.boxes[boxes], self.class_map[index.classes[boxes]], index.flags[boxes], index.areas[boxes])

@@ -1,0 +1,87 @@
+"""The ways in which a command ends badly. Each has one message and an exit status, and shows no traceback."""
+
+import difflib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from os import PathLike
+
+import torch
+
+
+class Failure(Exception):
+    """The machine let the run down: a write failed, memory ran out or a worker died."""
+
+    status = 1
+    state = "failed"
+    shown = False  # some rank has printed it already
+
+
+class OutOfMemory(Failure):
+    """The host or the device has too little memory."""
+
+
+class InputError(Failure):
+    """The user's input is wrong."""
+
+    status = 2
+
+    def __init__(self, cause: str, remedy: str = "", file: str | PathLike[str] = "", line: int = 0) -> None:
+        super().__init__(cause, remedy, file, line)
+        self.cause, self.remedy, self.file, self.line = cause, remedy, file, line
+
+    def __str__(self) -> str:
+        place = f"{self.file}:{self.line}: " if self.line else f"{self.file}: " if self.file else ""
+        return f"{place}{self.cause}. {self.remedy}" if self.remedy else f"{place}{self.cause}"
+
+
+class Diverged(Failure):
+    """Training went wrong numerically and could not recover."""
+
+    status = 3
+    state = "diverged"
+
+
+class Interrupted(Failure):
+    """A signal stopped the command. Its status is the shell's: 130 for Ctrl-C, and 143 for any request to end."""
+
+    state = "interrupted"
+
+    def __init__(self, message: str, status: int = 130) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def as_failure(error: BaseException) -> Failure | None:
+    """The failure that an exception stands for, or None if it is a bug and deserves its traceback."""
+    if isinstance(error, Failure):
+        return error
+    if isinstance(error, KeyboardInterrupt):
+        return Interrupted("stopped by SIGINT.")
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+        return OutOfMemory("memory ran out. Use a smaller --batch-size or --imgsz.")
+    if isinstance(error, RuntimeError) and str(error).startswith(("DataLoader worker", "DataLoader timed out")):
+        # torch raises this from a signal handler, so it can surface anywhere.
+        remedy = "Check memory, /dev/shm and the dataset's disk, or use fewer --workers."
+        return Failure(f"a loader worker died or is stuck ({str(error).partition('. ')[0].strip()}). {remedy}")
+    if isinstance(error, OSError):
+        place = f"{error.filename}: " if error.filename else ""
+        return Failure(f"{place}{error.strerror or error}")
+    return None
+
+
+@contextmanager
+def blame(file: str | PathLike[str], line: int = 0) -> Iterator[None]:
+    """Give a place to the input errors of this block that have none yet."""
+    try:
+        yield
+    except InputError as error:
+        if error.file and error.file != file:
+            raise
+        raise InputError(error.cause, error.remedy, file, error.line or line) from None
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A remedy for a misspelt word: the nearest known one, else all of them."""
+    options = list(known)
+    nearest = difflib.get_close_matches(word, options, n=1)
+    return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(options)}."

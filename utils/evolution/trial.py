@@ -1,0 +1,134 @@
+"""One training in a child process, so that whatever befalls it costs that training only."""
+
+import dataclasses
+import multiprocessing
+import signal
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from .. import console, options, processes
+from ..config import TrainOptions
+from ..dist import World
+from ..errors import Diverged, OutOfMemory, as_failure
+from ..evaluation import METRIC_COLUMNS, fitness
+from .history import Job, Result
+from .pruning import Curve
+
+Train = Callable[[TrainOptions, World, Callable[[dict[str, float | None], Path], None], processes.Stop], Path]
+_PRELOADED = ["torch", "torchvision", "cv2", "boxwright.train"]
+
+
+class Trial:
+    """The parent's side. `connection` becomes readable whenever there is news."""
+
+    def __init__(self, job: Job, train: Train, config: TrainOptions, bars: Curve, neighbours: int) -> None:
+        self.job, self.folder = job, config.folder
+        context: Any = multiprocessing.get_context(
+            "forkserver" if "forkserver" in multiprocessing.get_all_start_methods() else "spawn"
+        )
+        if context.get_start_method() == "forkserver":
+            context.set_forkserver_preload(_PRELOADED)
+        self.connection, theirs = context.Pipe(duplex=False)
+        self._process = context.Process(
+            target=_work, args=(train, config, bars, neighbours, theirs, multiprocessing.get_start_method())
+        )
+        self._process.start()
+        theirs.close()
+        self._started = self._heard = time.monotonic()
+        self._patience = options.environment("BOXWRIGHT_TRIAL_TIMEOUT", 600)
+        self._latest = Result("running")
+
+    def poll(self) -> Result | None:
+        """The result, once the child has ended or has been ended for making no progress."""
+        alive = self._process.is_alive()
+        with suppress(EOFError, OSError):
+            while self.connection.poll():
+                self._latest, self._heard = self.connection.recv(), time.monotonic()
+        result = self._latest
+        if result.status == "running" and not alive:
+            code = self._process.exitcode
+            cause = f"it was ended by {signal.Signals(-code).name}" if code < 0 else f"it exited with status {code}"
+            result = dataclasses.replace(
+                result, status="killed", error=cause + (", as when memory runs out" if code == -9 else "")
+            )
+        elif result.status == "running" and time.monotonic() - self._heard > self._patience:
+            result = dataclasses.replace(result, status="hung", error=f"it made no progress for {self._patience:g} s")
+        elif result.status == "running":
+            return None
+        self.close()
+        scored = result.status in ("finished", "stopped_early")
+        return dataclasses.replace(
+            result, fitness=result.fitness if scored else None, seconds=round(time.monotonic() - self._started, 3)
+        )
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.join()
+        self.connection.close()
+
+
+class _Losing(Exception):
+    pass
+
+
+class _Reporter(processes.Stop):
+    """The child's side. The training loop asks it at every batch whether to stop, which is the sign of life."""
+
+    def __init__(self, connection: Connection, bars: Curve) -> None:
+        super().__init__()
+        self.connection, self.bars = connection, bars
+        self.result, self._sent = Result("running"), 0.0
+
+    def listening(self) -> AbstractContextManager[None]:  # type: ignore[override]
+        return nullcontext()
+
+    def reason(self) -> int:
+        if time.monotonic() - self._sent > 0.5:
+            self.send()
+        return 0
+
+    def send(self, **changes: Any) -> None:
+        self.result, self._sent = dataclasses.replace(self.result, **changes), time.monotonic()
+        self.connection.send(self.result)
+
+    def on_epoch(self, row: dict[str, float | None], _folder: Path) -> None:
+        done, metrics = int(row["epoch"] or 0) + 1, {column: row[column] for column in METRIC_COLUMNS.values()}
+        *_, map50, map50_95 = metrics.values()
+        changes: dict[str, Any] = {"epochs": done}
+        if map50 is not None and map50_95 is not None:
+            best = max(self.result.fitness or 0, latest := fitness(map50, map50_95))
+            changes |= {"fitness": best, "curve": self.result.curve | {done: best}} | (
+                {"metrics": metrics} if latest == best else {}
+            )
+        self.send(**changes)
+        if self.result.curve.get(done, 1) < self.bars.get(done, 0):
+            raise _Losing
+
+
+def _work(
+    train: Train, config: TrainOptions, bars: Curve, neighbours: int, connection: Connection, start_method: str
+) -> None:
+    processes.become_child()
+    multiprocessing.set_start_method(start_method, force=True)  # for its own loader workers
+    reporter = _Reporter(connection, bars)
+    try:
+        with console.muted():
+            train(config, World(local_size=neighbours), reporter.on_epoch, reporter)
+        reporter.send(status="finished")
+    except _Losing:
+        reporter.send(status="stopped_early")
+    except Exception as error:
+        failure = as_failure(error)
+        status = (
+            "diverged"
+            if isinstance(failure, Diverged)
+            else "out_of_memory"
+            if isinstance(failure, OutOfMemory)
+            else "failed"
+        )
+        reporter.send(status=status, error=str(failure) if failure else traceback.format_exc().rstrip())

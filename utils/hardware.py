@@ -1,0 +1,159 @@
+"""What the machine offers this process: devices, precisions, CPUs and memory."""
+
+import functools
+import math
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import cv2
+import torch
+
+from . import console
+from .errors import InputError
+
+_HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+CGROUP = Path("/sys/fs/cgroup")
+
+
+def select_devices(request: str) -> list[torch.device]:
+    """The devices that --device names. GPUs are counted within CUDA_VISIBLE_DEVICES."""
+    words = request.lower().replace("cuda:", "").replace(",", " ").split()
+    if not words:
+        return [_best_device()]
+    if words == ["cpu"] or (words == ["mps"] and torch.backends.mps.is_available()):
+        return [torch.device(words[0])]
+    numbers = ["0"] if words == ["cuda"] else words
+    usable = [str(number) for number in range(torch.cuda.device_count())]
+    if not set(numbers) <= set(usable) or len(set(numbers)) < len(numbers):
+        remedy = f"Choose from: {', '.join(['cpu', *usable])}."
+        raise InputError(f"--device {request} is not available: torch sees {console.count(len(usable), 'GPU')}", remedy)
+    return [torch.device("cuda", int(number)) for number in numbers]
+
+
+def select_device(request: str) -> torch.device:
+    """The device of a command that uses only one."""
+    first, *others = select_devices(request)
+    if others:
+        raise InputError(f"--device {request} names several devices, and this command uses one", "Name one.")
+    return first
+
+
+def _best_device() -> torch.device:
+    if torch.cuda.is_available():
+        return torch.device("cuda", 0)
+    if torch.backends.mps.is_available():
+        return torch.device("mps")
+    if shutil.which("nvidia-smi") and "CUDA_VISIBLE_DEVICES" not in os.environ:
+        console.warn(
+            "an NVIDIA driver is installed, but torch cannot use a GPU. Install a CUDA build that fits the driver."
+        )
+    return torch.device("cpu")
+
+
+def device_name(device: torch.device) -> str:
+    return f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else str(device)
+
+
+def describe(devices: list[torch.device], precision: str, ranks: int) -> str:
+    place = ", ".join(map(device_name, devices)) + (f" on each of {ranks} ranks" if ranks > 1 else "")
+    return f"{place}, {console.count(torch.get_num_threads(), 'thread')}, {'fp32' if precision == 'off' else precision}"
+
+
+@functools.cache
+def has_bf16(device: torch.device) -> bool:
+    """Whether the device computes bf16 natively. Emulation is slower than fp32."""
+    if device.type == "cuda":
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    return device.type == "cpu" and bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+
+
+def select_precision(request: str, device: torch.device) -> str:
+    """What --amp means on this device: fp16, bf16 or off."""
+    if request != "auto":
+        return request
+    return "fp16" if device.type == "cuda" else "bf16" if has_bf16(device) else "off"
+
+
+def autocast(device: torch.device, precision: str) -> torch.autocast:
+    return torch.autocast(device.type, _HALF_TYPES.get(precision), enabled=precision in _HALF_TYPES)
+
+
+def cpu_count() -> int:
+    """The CPUs that this process may use, by its affinity and its cgroup's quota."""
+    counts = [len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1]
+    for folder in _cgroups("cpu"):
+        quota = _numbers(folder / "cpu.max") or _numbers(folder / "cpu.cfs_quota_us", folder / "cpu.cfs_period_us")
+        if quota and quota[0] > 0:
+            counts.append(math.ceil(quota[0] / quota[1]))
+    return min(counts)
+
+
+def available_memory() -> int:
+    """Bytes of host memory that can be had without swapping or meeting a cgroup's limit."""
+    if sys.platform != "linux":
+        # No portable call tells what is free. Half of what is installed, or 4 GB on Windows, is a careful guess.
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2 if hasattr(os, "sysconf") else 4 << 30
+    amounts = [_field(Path("/proc/meminfo"), "MemAvailable:") * 1024]
+    for folder in _cgroups("memory"):
+        for names in ("memory.max", "memory.current"), ("memory.limit_in_bytes", "memory.usage_in_bytes"):
+            if numbers := _numbers(*(folder / name for name in names)):
+                amounts.append(numbers[0] - numbers[1] + _field(folder / "memory.stat", "inactive_file"))
+    return max(min(amounts), 0)
+
+
+def default_workers(device: torch.device, cpus: int) -> int:
+    """Loader processes for a rank that has `cpus` to itself. On a CPU the network needs the cores far more."""
+    return cpus // 12 if device.type == "cpu" else max(n for n in (1, 2, 3, 4, 6, 8) if n <= max(cpus - 1, 1))
+
+
+@contextmanager
+def configured(
+    device: torch.device, cpus: int, deterministic: bool = False, static_shapes: bool = False
+) -> Iterator[None]:
+    """Set torch's process-wide switches for a run, and put them back afterwards."""
+    threads = torch.get_num_threads(), cv2.getNumThreads()
+    modes = torch.are_deterministic_algorithms_enabled(), torch.backends.cudnn.benchmark
+    # The count does not follow --workers: it decides the order of sums, and a resume may change the workers.
+    budget = max(cpus - default_workers(device, cpus), 1)
+    torch.set_num_threads(threads[0] if "OMP_NUM_THREADS" in os.environ else budget)
+    cv2.setNumThreads(0)
+    if deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+        torch.use_deterministic_algorithms(True)
+    torch.backends.cudnn.benchmark = static_shapes and not deterministic
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads[0])
+        cv2.setNumThreads(threads[1])
+        if deterministic:
+            torch.use_deterministic_algorithms(modes[0])
+        torch.backends.cudnn.benchmark = modes[1]
+
+
+def _cgroups(controller: str) -> Iterator[Path]:
+    """The folders of this process's cgroup and its ancestors, in either version of the hierarchy."""
+    with suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):
+                group = Path(path.lstrip("/"))
+                yield from (CGROUP / controllers / folder for folder in (group, *group.parents))
+
+
+def _numbers(*paths: Path) -> list[int]:
+    """The integers in some files, or none if a file is missing or says 'max'."""
+    try:
+        return [int(word) for path in paths for word in path.read_text().split()]
+    except (OSError, ValueError):
+        return []
+
+
+def _field(path: Path, key: str) -> int:
+    words = path.read_text().split() if path.exists() else []
+    return int(words[words.index(key) + 1]) if key in words else 0

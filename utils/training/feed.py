@@ -1,0 +1,126 @@
+"""A run's data: opening the dataset, saying what is in it, and making its loaders."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .. import console, data, files, hardware
+from ..config import TrainOptions
+from ..dist import World
+from ..images import Letterbox
+from ..report import drawing, plots, tables
+from . import resume
+from .recipe import Recipe
+from .run_folder import RunFolder
+
+NEEDED = ("train", "val")
+_BATCH_PICTURES = 3
+_RECENT_IMAGES_MEMORY = 0.25  # of what is available, for the partners of uncached mosaics
+
+
+def open_dataset(config: TrainOptions, world: World, saved: dict[str, Any] | None = None) -> data.Dataset:
+    """The dataset of a run. With --check, one that training would refuse is opened too, so that it can be shown."""
+    also = () if config.evolve else ("test",)
+    dataset = world.in_turn(
+        lambda: data.load_dataset(
+            config.data, NEEDED, also=also, single_class=config.single_cls, trust_index=config.trust_index
+        )
+    )
+    if not config.check or not dataset.splits["train"].index.boxes.size or not len(dataset.splits["val"]):
+        dataset.check(NEEDED, config.skip_bad)
+    if saved:
+        resume.check_classes(saved, dataset)
+    shortened = {
+        name: dataset.splits[name].fraction(config.fraction) for name in (NEEDED if config.evolve else ["train"])
+    }
+    dataset = dataclasses.replace(dataset, splits=dataset.splits | shortened)
+    world.require_same([dataset.names, *(dataset.splits[name].fingerprint for name in NEEDED)], "the dataset")
+    return dataset
+
+
+def survey(dataset: data.Dataset, config: TrainOptions, folder: RunFolder) -> dict[str, Any]:
+    """Show the dataset's statistics, and write them to `dataset.json`."""
+
+    def on_main() -> dict[str, Any]:
+        assert config.imgsz is not None
+        summary = data.summary.summarise(dataset, config.imgsz)
+        data.summary.show(dataset, summary)
+        if config.check:
+            data.summary.show_in_full(summary, config.imgsz)
+        files.write_json(folder.path / "dataset.json", summary)
+        return summary
+
+    return folder.world.decide(on_main)
+
+
+def conclude_check(dataset: data.Dataset, config: TrainOptions, folder: RunFolder) -> None:
+    """List every problem, and refuse the dataset if training would."""
+    count = sum(sum(index.finding_counts.values()) for index in dataset.indexes.values())
+    if folder.world.is_main and count:
+        rows = ((split, *finding) for split, index in dataset.indexes.items() for finding in index.findings())
+        tables.write_csv(folder.path / "problems.csv", ("split", "kind", "file", "line", "detail"), rows)
+        data.summary.show_findings(dataset)
+        console.say(
+            f"All {console.count(count, 'finding')}, each with its file and line: {folder.path / 'problems.csv'}"
+        )
+    dataset.check(NEEDED, config.skip_bad)
+    folder.set_status("finished", "--check")
+    console.say(
+        f"The dataset is ready to train on. Look at the pictures in {folder.path} to see that the boxes sit right."
+    )
+
+
+def cache_images(
+    dataset: data.Dataset, config: TrainOptions, world: World
+) -> tuple[data.ImageStore, data.ImageStore, str]:
+    """The stores of train and val, and where they are cached."""
+    assert config.imgsz is not None
+    train, val = (data.ImageStore(dataset.splits[name], config.imgsz) for name in NEEDED)
+    return train, val, world.in_turn(lambda: data.cache_images([train, val], "off" if config.check else config.cache))
+
+
+class Feed:
+    """The makers of a run's batches."""
+
+    def __init__(
+        self,
+        dataset: data.Dataset,
+        config: TrainOptions,
+        recipe: Recipe,
+        stride: int,
+        world: World,
+        device: torch.device,
+    ) -> None:
+        self.dataset, self.recipe, self.device = dataset, recipe, device
+        store, self.val_store, self.cache = cache_images(dataset, config, world)
+        side = store.long_side
+        self.letterbox = Letterbox((side, side), stride, data.VALIDATION_MARGIN)
+        sampler = data.Sampler(
+            store.split, config.seed, recipe.batch_size, side, stride, rect=config.rect, multi_scale=config.multi_scale
+        )
+        memory = int(hardware.available_memory() * _RECENT_IMAGES_MEMORY / world.local_size)
+        self.batches = data.TrainingBatches(store, sampler, recipe.hyp, world, memory)
+        wanted = hardware.default_workers(device, world.cpus) if config.workers is None else config.workers
+        # The loader of validation has as many workers and batches again.
+        self.workers = data.fit_workers(wanted, 2 * self.batches.batch_bytes * world.local_size)
+
+    def training(self) -> data.Loader[data.TrainingBatches]:
+        return data.Loader(self.batches, self.workers, self.device)
+
+    def validation(self) -> data.Loader[data.ValidationBatches]:
+        batches = data.ValidationBatches(self.val_store, self.letterbox, len(self.batches.slots))
+        return data.Loader(batches, min(self.workers, len(batches)), self.device)
+
+    def draw(self, folder: Path, summary: dict[str, Any]) -> None:
+        """The pictures that show whether the labels were read as meant."""
+        names, store = self.dataset.names, self.batches.store
+        plots.labels(folder / "labels.jpg", store.split, summary["splits"]["train"]["boxes_per_class"], store.long_side)
+        for number in range(min(_BATCH_PICTURES, self.recipe.batches)):
+            drawing.write_batch(
+                folder / f"train_batch{number}.jpg",
+                self.batches[data.Epoch(0, self.recipe.mosaic_epochs > 0), number],
+                names,
+            )
+        drawing.write_turned(folder / "turned", self.dataset)

@@ -1,0 +1,80 @@
+"""BatchNorm's running statistics: keeping them safe, and taking them over all ranks."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..dist import World
+
+NORMS = (nn.BatchNorm2d, nn.SyncBatchNorm)
+
+
+def statistics(model: nn.Module) -> list[Tensor]:
+    """Every running mean and variance."""
+    norms = [module for module in model.modules() if isinstance(module, NORMS)]
+    return [buffer for norm in norms for buffer in (norm.running_mean, norm.running_var) if buffer is not None]
+
+
+def joined(vectors: list[Tensor]) -> Tensor:
+    """One copy of many vectors, made in a single operation."""
+    return torch.cat(vectors) if vectors else torch.zeros(0)
+
+
+def restore(vectors: list[Tensor], saved: Tensor) -> None:
+    for vector, part in zip(vectors, saved.split([len(vector) for vector in vectors]), strict=True):
+        vector.copy_(part)
+
+
+@contextmanager
+def untouched(model: nn.Module) -> Iterator[None]:
+    """Leave no trace of a probe's forward passes in the model's buffers."""
+    saved = [buffer.clone() for buffer in model.buffers()]
+    try:
+        yield
+    finally:
+        for buffer, value in zip(model.buffers(), saved, strict=True):
+            buffer.copy_(value)
+
+
+def synchronise(model: nn.Module, world: World) -> None:
+    """Make every BatchNorm take its statistics over all ranks."""
+    if torch.distributed.get_backend(world.group) == "nccl":
+        nn.SyncBatchNorm.convert_sync_batchnorm(model, world.group)
+        return
+    for name, module in list(model.named_modules()):
+        if isinstance(module, nn.BatchNorm2d):
+            model.set_submodule(name, PooledBatchNorm(module, world))
+
+
+class PooledBatchNorm(nn.BatchNorm2d):
+    """SyncBatchNorm for gloo, which torch's own refuses. Every rank's batch has the same shape."""
+
+    def __init__(self, norm: nn.BatchNorm2d, world: World) -> None:
+        super().__init__(norm.num_features, norm.eps, norm.momentum)
+        self._parameters, self._buffers, self.world = norm._parameters, norm._buffers, world
+
+    def forward(self, input: Tensor) -> Tensor:
+        assert self.running_mean is not None and self.running_var is not None and self.momentum is not None
+        x = input.float()
+        variance, mean = (moment.double() for moment in torch.var_mean(x, (0, 2, 3), correction=0))
+        mean, square = _SumOverRanks.apply(torch.stack([mean, variance + mean**2]), self.world) / self.world.size
+        mean, variance = mean.float(), (square - mean**2).clamp(min=0).float()
+        count = x.numel() // self.num_features * self.world.size
+        self.running_mean.lerp_(mean.detach(), self.momentum)
+        self.running_var.lerp_(variance.detach() * count / (count - 1), self.momentum)
+        gain = self.weight * (variance + self.eps).rsqrt()
+        return torch.addcmul(self.bias[:, None, None], x - mean[:, None, None], gain[:, None, None]).to(input.dtype)
+
+
+class _SumOverRanks(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, tensor: Tensor, world: World) -> Tensor:
+        context.world = world
+        return world.sum(tensor.clone())
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return context.world.sum(gradient.clone(memory_format=torch.contiguous_format)), None

@@ -1,0 +1,119 @@
+"""Every value that is derived from the hyperparameters. Schedules are functions of the batch number, with no state."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from .. import console
+from ..hyp import Hyp
+
+_MIN_YOLOV5_WARMUP = 100  # batches
+# With `fit_to_run`, the largest share of the run that each of these may take.
+_WARMUP_SHARE, _CLOSING_SHARE, _AVERAGING_SHARE = 0.2, 0.2, 0.05
+
+
+class Rates(NamedTuple):
+    weights: float
+    biases: float
+    momentum: float
+
+
+@dataclass(frozen=True)
+class Recipe:
+    hyp: Hyp
+    epochs: int
+    batch_size: int  # over all ranks
+    image_count: int
+    cosine: bool = False
+
+    @property
+    def batches(self) -> int:
+        """In an epoch."""
+        return math.ceil(self.image_count / self.batch_size)
+
+    @property
+    def accumulation(self) -> int:
+        return max(round(self.hyp.nominal_batch / self.batch_size), 1)
+
+    @property
+    def weight_decay(self) -> float:
+        step_size = self.batch_size * self.accumulation
+        return self.hyp.weight_decay * step_size / (self.hyp.nominal_batch or step_size)
+
+    @property
+    def warmup_batches(self) -> int:
+        asked = round(self.hyp.warmup_epochs * self.batches)
+        return (
+            min(asked, round(_WARMUP_SHARE * self.epochs * self.batches))
+            if self.hyp.fit_to_run
+            else max(asked, _MIN_YOLOV5_WARMUP)
+        )
+
+    @property
+    def mosaic_epochs(self) -> int:
+        """How many of the first epochs have mosaics."""
+        closing = (
+            min(self.hyp.close_mosaic, round(_CLOSING_SHARE * self.epochs))
+            if self.hyp.fit_to_run
+            else self.hyp.close_mosaic
+        )
+        return max(self.epochs - closing, 0)
+
+    @property
+    def averaging(self) -> tuple[float, float]:
+        """The EMA's decay and ramp. A short run averages over a share of its steps, or it would keep its first weights."""
+        if not self.hyp.fit_to_run:
+            return self.hyp.ema_decay, self.hyp.ema_ramp
+        window = max(_AVERAGING_SHARE * self.epochs * self.batches / self.accumulation, 1)
+        return min(self.hyp.ema_decay, 1 - 1 / window), min(self.hyp.ema_ramp, 2 * window)
+
+    @property
+    def norm_batches(self) -> int:
+        return min(self.hyp.norm_batches, math.ceil(self.batches / 4))
+
+    def ema_decay(self, updates: int) -> float:
+        decay, ramp = self.averaging
+        return decay * (1 - math.exp(-updates / ramp))
+
+    def rates(self, epoch: int, batch: int) -> Rates:
+        """YOLOv5 lowers the rate once an epoch. With `fit_to_run` it falls with every batch, as one epoch needs."""
+        hyp = self.hyp
+        done = (epoch + batch / self.batches * hyp.fit_to_run) / self.epochs
+        rate = hyp.lr0 * _between(1, hyp.lrf, (1 - math.cos(math.pi * done)) / 2 if self.cosine else done)
+        warm = self._warmth(epoch, batch)
+        return Rates(
+            rate * warm, _between(hyp.warmup_bias_lr, rate, warm), _between(hyp.warmup_momentum, hyp.momentum, warm)
+        )
+
+    def steps(self, epoch: int, first: int) -> Iterator[range]:
+        """The batches of each optimizer step, from `first` to the epoch's end, where a step is always taken."""
+        while first < self.batches:
+            count = round(_between(1, self.accumulation, self._warmth(epoch, first)))
+            yield range(first, first := min(first + count, self.batches))
+
+    def derived(self) -> dict[str, str]:
+        """The values as a table for people."""
+        hyp, (decay, ramp) = self.hyp, self.averaging
+        shape = "a cosine" if self.cosine else "a line"
+        return {
+            "optimizer": f"{hyp.optimizer}, momentum {hyp.momentum:g}, weight decay {self.weight_decay:.3g}, "
+            + (f"gradients clipped at {hyp.clip_norm:g}" if hyp.clip_norm else "no clipping"),
+            "batch": f"{self.batch_size}, {console.count(self.accumulation, 'batch')} a step, "
+            "{self.batches:,} an epoch, {console.count(self.epochs, 'epoch')}",
+            "learning rate": f"{hyp.lr0:g} after {console.count(self.warmup_batches, 'batch')} of warm-up, "
+            "along {shape} to {hyp.lr0 * hyp.lrf:.3g}",
+            "mosaic": f"{hyp.mosaic:.0%} of samples in the first {console.count(self.mosaic_epochs, 'epoch')}"
+            if hyp.mosaic and self.mosaic_epochs
+            else "none",
+            "averaging": f"decay {decay:.5g}, built up over {ramp:.0f} steps",
+        }
+
+    def _warmth(self, epoch: int, batch: int) -> float:
+        """How far the warm-up has come, from 0 to 1. A short run cannot afford a first step at rate 0."""
+        done = epoch * self.batches + batch + self.hyp.fit_to_run
+        return min(done / self.warmup_batches, 1) if self.warmup_batches else 1
+
+
+def _between(start: float, end: float, share: float) -> float:
+    return start + (end - start) * share

@@ -1,0 +1,190 @@
+"""A run's folder. Every rank has this object, and only rank 0's writes."""
+
+import dataclasses
+import functools
+import platform
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, Concatenate, ParamSpec
+
+import cv2
+import numpy as np
+import torch
+
+from .. import console, files, hardware, options
+from ..config import TrainOptions
+from ..dist import World
+from ..errors import Failure, InputError
+from ..hyp import Hyp, write_hyp
+from ..report import tables
+from . import checkpoint, resume
+from .progress import Row
+
+P = ParamSpec("P")
+_LOCK_WAIT_SECONDS = 3  # for the workers of a killed run to notice
+
+
+def _on_main(method: Callable[Concatenate["RunFolder", P], None]) -> Callable[Concatenate["RunFolder", P], None]:
+    @functools.wraps(method)
+    def guarded(self: "RunFolder", /, *args: P.args, **kwargs: P.kwargs) -> None:
+        if self.world.is_main:
+            method(self, *args, **kwargs)
+
+    return guarded
+
+
+class RunFolder:
+    def __init__(self, path: Path, world: World, saved: dict[str, Any] | None) -> None:
+        self.path, self.world, self.saved = path, world, saved
+        self.best, self.last = path / "weights" / "best.pt", path / "weights" / "last.pt"
+        self.started = False
+        self.epoch = 0  # epochs done, as of the last status
+        self._began = time.monotonic() - (saved["training"]["seconds"] if saved else 0)
+        self._saved_at = time.monotonic()
+        self._period = options.environment("BOXWRIGHT_CHECKPOINT_MINUTES", 30) * 60
+        self._setup: dict[str, Any] = {}
+
+    @property
+    def seconds(self) -> float:
+        """Of the run so far, over all its launches."""
+        return time.monotonic() - self._began
+
+    @property
+    def checkpoint_is_due(self) -> bool:
+        return self.world.is_main and time.monotonic() - self._saved_at >= self._period
+
+    @property
+    def resume_command(self) -> str:
+        launch = (
+            f"torchrun --nproc_per_node {self.world.local_size} {console.command('train', module=True)}"
+            if self.world.size > 1
+            else console.command("train")
+        )
+        return f"{launch} --resume {console.quote(self.path)}"
+
+    @_on_main
+    def describe(
+        self,
+        config: TrainOptions,
+        hyp: Hyp,
+        choices: dict[str, Any],
+        derived: dict[str, str],
+        circumstances: dict[str, Any],
+        devices: list[torch.device],
+    ) -> None:
+        """Write what the run is. `choices` are the automatic options as resolved, which a resume makes anew."""
+        self._setup = {"options": resume.stored(config), "hyp": dataclasses.asdict(hyp), "circumstances": circumstances}
+        # With the whole hyp inside, this one file repeats the run.
+        resolved = {
+            "hyp": dataclasses.asdict(hyp),
+            "set": (),
+            "optimizer": hyp.optimizer,
+            "label_smoothing": hyp.label_smoothing,
+        }
+        files.write_yaml(
+            self.path / "opt.yaml",
+            {"format": resume.OPTIONS_FORMAT, **resume.stored(config), **choices, **resolved},
+            "Repeat this run with: --options opt.yaml",
+        )
+        write_hyp(
+            self.path / "hyp.yaml",
+            hyp,
+            "\n".join(["Derived from the values below:", *(f"  {key}: {value}" for key, value in derived.items())]),
+        )
+        weights = Path(config.weights)
+        self._setup["weights_sha256"] = (
+            self.saved["training"]["weights_sha256"]
+            if self.saved
+            else files.sha256(weights)
+            if weights.is_file()
+            else None
+        )
+        versions = {
+            "boxwright": files.version(),
+            "python": platform.python_version(),
+            "torch": torch.__version__,
+            "cuda": torch.version.cuda,
+            "numpy": np.__version__,
+            "opencv": cv2.__version__,
+        }
+        environment: dict[str, Any] = {
+            "versions": versions,
+            "platform": platform.platform(),
+            "device": ", ".join(map(hardware.device_name, devices)),
+        }
+        environment |= {
+            "world_size": self.world.size,
+            "threads": torch.get_num_threads(),
+            "weights_sha256": self._setup["weights_sha256"],
+        }
+        files.write_json(self.path / "environment.json", environment)
+
+    @_on_main
+    def set_status(self, state: str, reason: str = "", epoch: int | None = None) -> None:
+        self.started, self.epoch = True, self.epoch if epoch is None else epoch
+        files.write_json(self.path / "status.json", {"state": state, "epoch": self.epoch, "reason": reason})
+
+    @_on_main
+    def save_weights(self, name: str, description: dict[str, Any], weights: dict[str, Any], epoch: int) -> None:
+        checkpoint.save(self.best.with_name(name), {**description, "epoch": epoch, "model": weights})
+
+    @_on_main
+    def save_last(self, description: dict[str, Any], state: dict[str, Any]) -> None:
+        """Write `last.pt`, and then the rows that it holds, so that `results.csv` is never ahead of it."""
+        training = {
+            **self._setup,
+            "seconds": self.seconds,
+            "state": {name: part for name, part in state.items() if name != "ema"},
+        }
+        self.epoch = state["progress"]["epoch"]
+        checkpoint.save(
+            self.last, {**description, "epoch": self.epoch - 1, "model": state["ema"], "training": training}
+        )
+        self._saved_at = time.monotonic()
+        self.write_results(state["progress"]["rows"])
+
+    @_on_main
+    def write_results(self, rows: list[Row]) -> None:
+        if rows:
+            tables.write_csv(self.path / "results.csv", list(rows[0]), (row.values() for row in rows))
+        else:
+            (self.path / "results.csv").unlink(missing_ok=True)
+
+    def _fail(self, failure: Failure) -> None:
+        """A command that is refused at its start leaves no empty folder, and does not touch a run that was there."""
+        is_new = self.world.is_main and {path.name for path in self.path.iterdir()} <= {".lock"}
+        if self.started or (is_new and self.world.size > 1):  # torchrun hides the exit status
+            self.set_status(failure.state, str(failure))
+        elif is_new:
+            (self.path / ".lock").unlink(missing_ok=True)
+            self.path.rmdir()
+
+
+@contextmanager
+def open_run(config: TrainOptions, world: World) -> Iterator[RunFolder]:
+    """Create or reopen a run's folder and lock it. Rank 0 sends the others the checkpoint, which they may not see."""
+    with ExitStack() as stack:
+
+        def take() -> tuple[Path, dict[str, Any] | None]:
+            path = (
+                Path(config.resume)
+                if config.resume
+                else files.output_folder(config.runs_folder, config.name, config.exist_ok)
+            )
+            try:
+                stack.enter_context(files.locked(path / ".lock", _LOCK_WAIT_SECONDS))
+            except TimeoutError:
+                raise InputError(
+                    "another command is using this run", "Wait for it or stop it, or give another --name.", path
+                ) from None
+            for folder in (path, path / "weights"):
+                files.sweep(folder)
+            return path, checkpoint.load(path / "weights" / "last.pt") if config.resume else None
+
+        path, saved = world.decide(take)
+        run = RunFolder(path, world, saved)
+        world.on_failure.append(run._fail)
+        yield run
+        world.on_failure.remove(run._fail)
