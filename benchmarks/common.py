@@ -1,0 +1,59 @@
+"""What the benchmarks share. Importing this makes the checkout and the tests' helpers importable."""
+
+import contextlib
+import os
+import re
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+SHARED = ROOT.parent / "shared"
+sys.path[:0] = [str(ROOT), str(ROOT / "tests")]
+
+
+def show(header, rows):
+    """Print a Markdown table."""
+    for row in [header, ["---"] * len(header), *rows]:
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)
+
+
+@contextlib.contextmanager
+def scratch():
+    """Work in a temporary folder, with a cache of its own."""
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["BOXWRIGHT_CACHE"] = os.path.join(folder, "cache")
+        os.chdir(folder)
+        yield Path(folder)
+        os.chdir(ROOT)
+
+
+def tree_memory(pid):
+    """Bytes of Pss_Anon plus Pss_Shmem of a process and its descendants: what they own, without mapped files."""
+    from helpers import descendants
+
+    total = 0
+    for member in [pid, *descendants(pid)]:
+        with contextlib.suppress(OSError):
+            text = Path(f"/proc/{member}/smaps_rollup").read_text()
+            total += 1024 * sum(map(int, re.findall(r"Pss_(?:Anon|Shmem): +(\d+)", text)))
+    return total
+
+
+@contextlib.contextmanager
+def watching(pid, period=0.25):
+    """Gives a list that fills with (seconds, tree_memory) samples."""
+    samples, done, started = [], threading.Event(), time.perf_counter()
+
+    def watch():
+        while not done.wait(period):
+            samples.append((time.perf_counter() - started, tree_memory(pid)))
+
+    (thread := threading.Thread(target=watch)).start()
+    try:
+        yield samples
+    finally:
+        done.set()
+        thread.join()
