@@ -16,7 +16,6 @@ from boxwright import models, utils, val
 console, data, report, training = utils.console, utils.data, utils.report, utils.training
 
 OnEpoch = Callable[[dict[str, float | None], Path], None]
-SMALL_DATASET = 5000  # images, below which published weights are a far better start than none
 
 
 @dataclass
@@ -48,11 +47,8 @@ def train(config: utils.TrainOptions, world: utils.World, on_epoch: OnEpoch | No
     world.connect(devices[0])
     with ExitStack() as stack:
         folder = stack.enter_context(training.open_run(config, world))
-        stack.enter_context(
-            utils.hardware.configured(
-                devices[0], world.cpus, config.deterministic, static_shapes=not (config.rect or config.multi_scale)
-            )
-        )
+        static_shapes = not (config.rect or config.multi_scale)
+        stack.enter_context(utils.hardware.configured(devices[0], world.cpus, config.deterministic, static_shapes))
         run = assemble(config, world, devices, folder, stop, stack)
         if run is None:
             return folder.path
@@ -88,10 +84,7 @@ def assemble(
     """Build the parts, and say what they are. With --check, report on the data instead."""
     device, saved = devices[0], folder.saved
     precision = utils.hardware.select_precision(config.amp, device)
-    console.say(
-        f"Boxwright {utils.files.version()}, torch {torch.__version__}: "
-        f"{utils.hardware.describe(devices, precision, world.size)}"
-    )
+    report.lines.machine(devices, precision, world.size)
     hyp, hyp_name = (utils.Hyp(**saved["training"]["hyp"]), "as saved") if saved else utils.hyp.load_hyp(config)
     dataset = training.open_dataset(config, world, saved)
     model = models.restore(saved) if saved else models.prepare(config, hyp, dataset)
@@ -111,7 +104,7 @@ def assemble(
         training.conclude_check(dataset, config, folder)
         return None
 
-    loader, val_loader = (stack.enter_context(feed.training()), stack.enter_context(feed.validation()))
+    loader, val_loader = stack.enter_context(feed.training()), stack.enter_context(feed.validation())
     ema = training.Ema(model)
     network = training.parallelise(model, devices, world, config)
     optimizer = training.Optimizer(model, recipe, model.outer_kernels())
@@ -119,34 +112,19 @@ def assemble(
     if config.nan_to_zero:
         step.zero_nans()
     progress, best = training.Progress(), training.Best()
-    parts: utils.training.checkpoint.Parts = {
-        "model": model,
-        "ema": ema,
-        "optimizer": optimizer,
-        "step": step,
-        "progress": progress,
-    }
+    parts: dict[str, Any] = {"model": model, "ema": ema, "optimizer": optimizer, "step": step, "progress": progress}
     guard = training.Guard(step, progress, parts, train_split, may_switch_precision=config.amp == "auto")
 
-    console.say(
-        f"Model: {model.spec.name}, {len(model.layers) + 1} layers, {model.parameter_count:,} parameters, "
-        f"{model.image_size} px"
-    )
-    derived = recipe.derived() | {
-        "loss gains": ", ".join(f"{name} {gain:.4g}" for name, gain in step.loss.gains.items())
-    }
-    console.say(f"Recipe: {hyp_name}")
-    console.table(derived.items())
+    derived = recipe.derived(step.loss.gains)
+    report.lines.model(model.spec.name, len(model.layers) + 1, model.parameter_count, model.image_size)
+    report.lines.recipe(hyp_name, derived)
     circumstances = training.resume.circumstances(train_split, val_split, world, torch.get_num_threads())
     if saved:
-        training.checkpoint.load_into(
-            {**parts, "guard": guard.record, "best": best}, saved["training"]["state"] | {"ema": saved["model"]}
-        )
+        training.checkpoint.load_into(parts | {"guard": guard.record, "best": best}, folder.saved_state())
         training.resume.adapt(saved["training"], circumstances, recipe, config, progress, best)
     guard.start()
-    folder.describe(
-        config, hyp, {"amp": precision, "cache": feed.cache, "workers": feed.workers}, derived, circumstances, devices
-    )
+    choices = {"amp": precision, "cache": feed.cache, "workers": feed.workers}
+    folder.describe(config, hyp, choices, derived, circumstances, devices)
     box_counts = list(summary["splits"]["train"]["boxes_per_class"].values())
     return Run(config, world, folder, stop, box_counts, recipe, loader, val_loader, step, ema, guard, progress, best)
 
@@ -157,15 +135,15 @@ def fit(run: Run, on_epoch: OnEpoch | None) -> None:
     folder.set_status("running", epoch=progress.epoch)
     checkpoint(run, periodic=True)
     console.say(f"{'Resuming' if folder.saved else 'Training'} in {folder.path}")
-    if hint := pretraining_hint(run):
+    if hint := report.lines.pretraining_hint(config, run.recipe.image_count):
         console.notice(hint)
     with closing(report.Board(folder.path, progress.epoch, run.world.is_main and not config.evolve)) as board:
         while progress.epoch < run.recipe.epochs and not run.best.is_stale(config.patience):
-            if not train_epoch(run) or run.guard.check_weights():
+            if not train_epoch(run) or run.guard.check_epoch():
                 continue
             row = end_epoch(run)
             board.add(row)
-            console.say(report.epoch_line(row, run.recipe.epochs, is_best=run.best.epoch == row["epoch"]))
+            report.lines.epoch(row, run.recipe.epochs, is_best=run.best.epoch == row["epoch"])
             if on_epoch and run.world.is_main:
                 on_epoch(dict(row), folder.path)
 
@@ -176,9 +154,8 @@ def train_epoch(run: Run) -> bool:
     epoch = data.Epoch(progress.epoch, progress.epoch < recipe.mosaic_epochs, progress.class_weights)
     first = progress.position // recipe.batch_size
     stream = run.loader.batches((epoch, number) for number in range(first, recipe.batches))
-    with console.progress(
-        f"Epoch {epoch.number + 1}/{recipe.epochs}", recipe.batches, initial=first, unit="batch"
-    ) as bar:
+    title = f"Epoch {epoch.number + 1}/{recipe.epochs}"
+    with console.progress(title, recipe.batches, initial=first, unit="batch") as bar:
         for numbers in recipe.steps(epoch.number, first):
             started = time.perf_counter()
             batches = list(itertools.islice(stream, len(numbers)))
@@ -193,7 +170,7 @@ def train_epoch(run: Run) -> bool:
             if guard.review(outcome, batches):
                 return False
 
-            bar.set_postfix_str(report.losses(progress.mean_losses(list(run.step.loss.gains))), refresh=False)
+            bar.set_postfix_str(report.lines.losses(progress.mean_losses(list(run.step.loss.gains))), refresh=False)
             bar.update(len(numbers))
             reason, is_due = run.world.max(run.stop.reason(), run.folder.checkpoint_is_due)
             if reason:
@@ -213,7 +190,7 @@ def end_epoch(run: Run) -> dict[str, float | None]:
     if is_validated or is_kept:
         run.ema.estimate_norms(batch.inputs(run.step.device) for batch in run.loader.batches(keys))
         run.world.copy_from_main(run.ema.statistics)
-    metrics = validate(run, model)[0] if is_validated else None
+    metrics = validate(run)[0] if is_validated else None
     if metrics and run.best.improve(metrics.fitness, epoch):
         run.folder.save_weights("best.pt", model.describe(), model.state_dict(), epoch)
     if is_kept:
@@ -228,19 +205,17 @@ def end_epoch(run: Run) -> dict[str, float | None]:
     return row
 
 
-def validate(run: Run, model: models.Detector) -> tuple[utils.evaluation.Metrics, models.Predictor]:
-    predictor = models.Predictor(
-        model, run.step.device, suppression=models.Suppression.for_metrics(run.config.metric_cap)
-    )
+def validate(run: Run) -> tuple[utils.evaluation.Metrics, models.Predictor]:
+    """Measure the averaged model."""
 
-    def reason_to_stop() -> int:
+    def stopping() -> int:
         return run.world.relay("stop", run.stop.reason())
 
-    metrics = val.evaluate(
-        predictor, run.val_loader, run.world, cap=run.config.metric_cap, loss=run.step.loss, interrupt=reason_to_stop
-    )
+    cap = run.config.metric_cap
+    predictor = models.Predictor(run.ema.model, run.step.device, suppression=models.Suppression.for_metrics(cap))
+    metrics = val.evaluate(predictor, run.val_loader, run.world, cap=cap, loss=run.step.loss, interrupt=stopping)
     if metrics is None:
-        raise Stopped(reason_to_stop())
+        raise Stopped(stopping())
     return metrics, predictor
 
 
@@ -263,43 +238,19 @@ def finish(run: Run) -> None:
         checkpoint(run)
     if config.evolve:
         return
-    reason = (
-        f"fitness has not improved for {config.patience} epochs (--patience)"
-        if progress.epoch < run.recipe.epochs
-        else ""
-    )
-    console.say(
-        f"{console.count(progress.epoch, 'epoch')} in {console.duration(folder.seconds)}{reason and '; ' + reason}. "
-        f"The best was epoch {run.best.epoch + 1}:"
-    )
-    weights = run.world.decide(
-        lambda: training.checkpoint.load(folder.best if folder.best.exists() else folder.last)["model"]
-    )
-    run.ema.load_state_dict(weights)
-    metrics, predictor = validate(run, run.ema.model)
+    reason = f"no better fitness for --patience {config.patience}" if progress.epoch < run.recipe.epochs else ""
+    report.lines.ending(progress.epoch, folder.seconds, reason, run.best.epoch)
+    run.ema.load_state_dict(run.world.decide(folder.best_weights))
+    metrics, predictor = validate(run)
     if run.world.is_main:
         val.write_reports(folder.path, metrics, predictor, run.val_loader.maker, pictures=not config.noplots)
         if not config.noplots:
             report.plots.results(folder.path / "results.png", progress.rows)
     if config.nan_to_zero:
-        console.say(
-            f"--nan-to-zero has replaced {int(run.world.sum(run.step.zeroed)):,} gradient values in this launch."
-        )
+        console.say(f"--nan-to-zero has replaced {int(run.world.sum(run.step.zeroed)):,} values in this launch.")
     folder.set_status("finished", reason)
-    command = f"{console.command('detect')} --weights {console.quote(folder.best)} --source {console.quote(Path(run.val_loader.maker.store.split.path(0)).parent)}"
-    console.say(
-        f"The weights are {folder.best}. Try them with: {command}"
-        + (f" ({hint})" if (hint := pretraining_hint(run)) else "")
-    )
-
-
-def pretraining_hint(run: Run) -> str:
-    from_scratch = not run.config.weights and data.find_dataset(run.config.data) != data.DEMO
-    return (
-        "on a dataset this small, --weights yolov8n.pt would do better"
-        if from_scratch and run.recipe.image_count < SMALL_DATASET
-        else ""
-    )
+    images = Path(run.val_loader.maker.store.split.path(0)).parent
+    report.lines.what_next(folder.best, images, report.lines.pretraining_hint(config, run.recipe.image_count))
 
 
 def run(on_epoch: OnEpoch | None = None, **options: Any) -> Path:
@@ -312,9 +263,7 @@ def run(on_epoch: OnEpoch | None = None, **options: Any) -> Path:
         stop = utils.processes.Stop(given.get("time"))
         if world.decide(lambda: utils.evolution.is_search(given)):
             if on_epoch:
-                raise utils.InputError(
-                    "on_epoch cannot follow the trials of a search, which run in other processes", "Read evolve.csv."
-                )
+                raise utils.InputError("on_epoch cannot follow trials, which are other processes", "Read evolve.csv.")
             return utils.evolution.search(given, world, stop, train, models.summarise)
         return train(world.decide(lambda: training.resume.resolve(given)), world, on_epoch, stop)
 

@@ -15,11 +15,11 @@ download:
     provides: annotations/instances_train2017.json
   - url: http://images.cocodataset.org/zips/val2017.zip
     megabytes: 816
-    provides: val2017
+    provides: [val2017, images/val2017]
     split: val
   - url: http://images.cocodataset.org/zips/train2017.zip
     megabytes: 19340
-    provides: train2017
+    provides: [train2017, images/train2017]
     split: train
 without_gpu: coco128.yaml
 

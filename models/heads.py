@@ -111,7 +111,7 @@ class AnchorFreeHead(nn.Module):
             self.box_branches.append(nn.Sequential(Conv(channels, box_width, 3), Conv(box_width, box_width, 3), sides))
             self.class_branches.append(nn.Sequential(class_conv(channels), class_conv(self.class_width), classes))
             assert sides.bias is not None and classes.bias is not None
-            # Boxes start about 4 strides wide. Even bins would make them 15, and overlap small objects too little to learn.
+            # Boxes start about 4 strides wide. With even bins it is 15, which hardly overlaps a small object.
             sides.bias.detach().copy_(-0.4 * torch.arange(BINS).repeat(4))
             classes.bias.detach().fill_(math.log(5 / class_count / (_PRIOR_SIDE / stride) ** 2))
 

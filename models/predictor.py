@@ -99,7 +99,7 @@ class Predictor:
         self._pads_fully = network.fixed_size is not None or len(sides) == 2
 
     def rename(self, names: Sequence[str], numbers: Mapping[int, int]) -> None:
-        """Report the model's classes under other numbers and names. Several may become one, and the rest are dropped."""
+        """Report classes under other numbers and names. Several may become one, and the rest are dropped."""
         self.names = tuple(names)
         if numbers != {number: number for number in range(len(self.network.names))}:
             self._renumbering = torch.tensor(list(numbers.items()), device=self.device).T

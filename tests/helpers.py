@@ -14,6 +14,7 @@ import time
 from pathlib import Path
 
 import torch
+from forked import Forked
 
 from boxwright.utils.data import demo
 
@@ -41,22 +42,19 @@ def flags(**options):
 
 
 def start(script="train.py", launcher=(), env=None, popen=None, **options):
-    """Start a command in a process group of its own, with both outputs in one pipe."""
-    script = ROOT / ("tests" if script == "faults.py" else "") / script
-    settings = {
-        "stdout": subprocess.PIPE,
-        "stderr": subprocess.STDOUT,
-        "text": True,
-        "encoding": "utf-8",
-        "start_new_session": True,
-    } | (popen or {})
+    """Start a command in a process group of its own. With a launcher or Popen's settings, it is a fresh Python."""
+    arguments = [str(ROOT / ("tests" if script == "faults.py" else "") / script), *flags(**options)]
+    environment = os.environ | (env or {})
+    if not launcher and popen is None:
+        return Forked(arguments, environment)
+    settings = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "encoding": "utf-8", "start_new_session": True}
     return subprocess.Popen(
-        [sys.executable, *map(str, launcher), script, *flags(**options)], env=os.environ | (env or {}), **settings
+        [sys.executable, *map(str, launcher), *arguments], env=environment, **settings | (popen or {})
     )
 
 
 def finish(process, status=0):
-    """The output of a process, which must end with this status (None is any failure) and without a traceback of ours."""
+    """The output of a process, which must end with this status and no traceback. None is a failure of any kind."""
     try:
         output = process.communicate(timeout=240)[0]
     except subprocess.TimeoutExpired:

@@ -58,14 +58,15 @@ def parse(kind: type, arguments: Sequence[str]) -> dict[str, Any]:
     return {name: value for name, value in vars(given).items() if name in known}
 
 
-def reference(kind: type) -> str:
-    """A command's options as a Markdown table."""
-    rows = ["| Flag | Default | Meaning |", "|---|---|---|"]
+def reference(kind: type, flags: bool = True) -> str:
+    """Options as a Markdown table: a command's flags, or the keys of a file."""
+    rows = [f"| {'Flag' if flags else 'Key'} | Default | Meaning |", "|---|---|---|"]
     for name, (hint, default, about) in options.describe(kind).items():
         value = _arity(hint, about).get("metavar", "")
         value = f"[{value}]" if about.bare else f"{value}..." if typing.get_origin(hint) is tuple else value
-        spelling = f"{', '.join(_flags(name, about))} {value}".strip().replace("|", "\\|")
-        rows.append(f"| `{spelling}` | {_default(default)} | {about.help} |")
+        spelling = f"{', '.join(_flags(name, about))} {value}".strip().replace("|", "\\|") if flags else name
+        scope = f"{about.group.replace('_', '-')} head: " if about.group and not flags else ""
+        rows.append(f"| `{spelling}` | {_default(default) if flags else default} | {scope}{about.help} |")
     return "\n".join(rows)
 
 

@@ -138,7 +138,7 @@ class World:
         return cast(T, result[0])
 
     def in_turn(self, function: Callable[[], T]) -> T:
-        """Call a function that fills a cache: on rank 0, then on the first rank of each other node, then on the rest."""
+        """Call a function that fills a cache: on rank 0, then on each other node's first rank, then on the rest."""
         own_turn = 0 if self.is_main else 1 if self.local_rank == 0 else 2
         for turn in range(3):
             if turn == own_turn:

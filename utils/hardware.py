@@ -58,11 +58,6 @@ def device_name(device: torch.device) -> str:
     return f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else str(device)
 
 
-def describe(devices: list[torch.device], precision: str, ranks: int) -> str:
-    place = ", ".join(map(device_name, devices)) + (f" on each of {ranks} ranks" if ranks > 1 else "")
-    return f"{place}, {console.count(torch.get_num_threads(), 'thread')}, {'fp32' if precision == 'off' else precision}"
-
-
 @functools.cache
 def has_bf16(device: torch.device) -> bool:
     """Whether the device computes bf16 natively. Emulation is slower than fp32."""

@@ -56,7 +56,10 @@ class Dataset:
             unusable = index.finding_counts.get(UNUSABLE, 0)
             total = unusable + len(index)
             if unusable > min(max(MAX_UNUSABLE_SHARE * total, _FEW), total / 2) and not (skip_bad and len(index)):
-                cause = f"{unusable:,} of the {total:,} images of {split} cannot be used, such as {index.first_findings[UNUSABLE]}"
+                cause = (
+                    f"{unusable:,} of the {total:,} images of {split} cannot be used, "
+                    f"such as {index.first_findings[UNUSABLE]}"
+                )
                 raise InputError(cause.rstrip("."), "To go on with the rest, add --skip-bad.", self.spec.file)
             if not len(index) or (split == "train" and not len(index.boxes)):
                 raise self._nothing_found(split, index)
@@ -69,7 +72,10 @@ class Dataset:
             else [inner for source in sources for inner in (source, source / "images")]
         )
         if any(re.match(r"[0-9a-f]{8}(-|__)", stem) for folder in folders for stem in listing.label_files(folder)):
-            cause = "this looks like a Label Studio export, which leaves the images out and puts a hash before each label's name"
+            cause = (
+                "this looks like a Label Studio export, "
+                "which leaves the images out and puts a hash before each label's name"
+            )
             return InputError(
                 cause, "Export as 'YOLO with Images', or give each image its label's name.", self.spec.file
             )

@@ -47,6 +47,15 @@ def labelled_by(source: Path) -> Path:
     return next((file for file in (source / _ROBOFLOW_COCO, official) if os.path.isfile(file)), source)
 
 
+def test_twins(val: tuple[Path, ...]) -> tuple[Path, ...]:
+    """What lies beside val under the name `test`. Some of Roboflow's exports have it, and do not say so."""
+    twins = (
+        Path(*source.parts[:-2], *("test" if _SPLIT_WORDS.get(part) == "val" else part for part in source.parts[-2:]))
+        for source in val
+    )
+    return tuple(twin for twin in twins if twin not in val and twin.exists())
+
+
 def splits(root: Path) -> dict[str, tuple[Path, ...]]:
     """The sources of each split. Of the kinds of source that a split has, the most explicit is taken."""
     found: dict[str, dict[int, list[Path]]] = defaultdict(lambda: defaultdict(list))

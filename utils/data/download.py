@@ -32,12 +32,15 @@ class Archive:
     sha256: str = option("", "its checksum")
     megabytes: float = option(0.0, "its size, which is told before anything is fetched", low=0)
     into: str = option("", "folder under the dataset's own to unpack into")
-    provides: str = option("", "a path under the dataset's folder that shows it to be unpacked")
+    provides: tuple[str, ...] = option((), "paths under the dataset's folder, any of which shows it to be unpacked")
     split: str = option("", "the only split that needs it")
 
     @property
     def name(self) -> str:
         return Path(urlsplit(self.url).path).name
+
+    def is_in(self, root: Path) -> bool:
+        return any((root / path).exists() for path in self.provides)
 
 
 def datasets_folder() -> Path:
@@ -70,7 +73,7 @@ def fetch_dataset(wanted: Sequence[Archive], root: Path, hint: str) -> None:
     """Fetch and unpack what `root` lacks. An archive that the user put there is used, and kept."""
     root.mkdir(parents=True, exist_ok=True)
     with files.locked(root / ".lock"):
-        missing = [a for a in wanted if _staging(root, a).exists() or not (a.provides and (root / a.provides).exists())]
+        missing = [a for a in wanted if _staging(root, a).exists() or not a.is_in(root)]
         remote = [archive for archive in missing if not (root / archive.name).exists()]
         if remote:
             _announce(remote, root, hint)

@@ -1,7 +1,9 @@
 """Running a maker of batches in worker processes that stay for the whole run, and never hang it."""
 
+import itertools
 import os
 import shutil
+import threading
 from collections.abc import Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
@@ -43,7 +45,7 @@ class Loader(Generic[Maker]):
         if not self._keys:
             return
         try:
-            for batch in self._loader:
+            for batch in self._watched():
                 if isinstance(batch, Failure):
                     raise batch
                 for message in set(batch.unreadable) - self._told:
@@ -59,13 +61,32 @@ class Loader(Generic[Maker]):
     def __exit__(self, *_: object) -> None:
         # DataLoader has no public way to end its workers, and ends a stuck one with SIGTERM, which ours ignore.
         iterator: Any = self._loader._iterator
-        if iterator is not None:
-            try:
+        try:
+            if iterator is not None:
                 iterator._shutdown_workers()
+        finally:
+            self._kill_workers()
+            for worker in getattr(iterator, "_workers", ()):
+                worker.join(1)
+
+    def _watched(self) -> Iterator[Batch | Failure]:
+        """DataLoader's own timeout misses a worker that sticks while it hands over a batch. Its death is noticed."""
+        if not self._loader.num_workers:
+            yield from self._loader
+            return
+        stream = itertools.chain.from_iterable([self._loader])  # starts the iterator under the watchdog too
+        for _ in self._keys:
+            watchdog = threading.Timer(self._loader.timeout + 1, self._kill_workers)
+            watchdog.start()
+            try:
+                batch = next(stream)
             finally:
-                for worker in iterator._workers:
-                    worker.kill()
-                    worker.join()
+                watchdog.cancel()
+            yield batch
+
+    def _kill_workers(self) -> None:
+        for worker in getattr(self._loader._iterator, "_workers", ()):
+            worker.kill()
 
 
 def fit_workers(workers: int, batch_bytes: int) -> int:

@@ -140,7 +140,10 @@ def _root(content: text.Mapping, file: Path, needed: Sequence[str]) -> Path:
         candidates = [*paths.places(written, [file.parent, Path.cwd()]), (home, False), (file.parent, True)]
     archives = download.archives(content, needed)
     for root, moved in candidates:
-        if os.path.isdir(root) and _layout(content, root, needed) and not (archives and download.unfinished(root)):
+        layout = _layout(content, root, needed) if os.path.isdir(root) else None
+        # The annotations of a split may be there without its images, from a command that needed another split.
+        lacking = layout is content and any(archive.split and not archive.is_in(root) for archive in archives)
+        if layout and not lacking and not (archives and download.unfinished(root)):
             if moved:
                 console.notice(f"{file}: the data is not in {written}, and is read from {root}.")
             return root
@@ -174,6 +177,9 @@ def _splits(layout: text.Mapping, roots: Sequence[Path], needed: Sequence[str]) 
                 sources.append(discover.labelled_by(source))
         if sources:
             splits[split] = tuple(sources)
+    if "test" in needed and "test" not in splits and (twins := discover.test_twins(splits.get("val", ()))):
+        console.notice(f"no test split is named, so {console.listing(twins)} is taken for it.")
+        splits["test"] = twins
     return splits
 
 

@@ -119,7 +119,8 @@ class Search:
     def work(self, devices: list[str]) -> None:
         console.say(
             f"Searching in {self.folder}: {len(self.history.trials)} of "
-            f"{console.count(self.history.target, 'trial')} are done, each of {console.count(self.config.epochs or 0, 'epoch')}."
+            f"{console.count(self.history.target, 'trial')} are done, "
+            f"each of {console.count(self.config.epochs or 0, 'epoch')}."
         )
         console.say(f"Genes: {', '.join(self.space.ranges)}")
         self._set_status("running")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from . import pruning
-from .breeding import breed
+from .breeding import breed, elite_size
 from .history import History, Job, Result
 from .space import Genes, Space
 
@@ -89,7 +89,10 @@ def recommend(history: History) -> Recommendation | None:
         return Recommendation(winner, f"There is no gain: on {len(repeats)} fresh seeds, no trial beats {own}.")
     gains = [new - old for new, old in zip(scores[winner.trial], scores[0], strict=True)]
     gain, spread = statistics.mean(gains), statistics.stdev(gains) / math.sqrt(len(gains))
-    measured = f"On {len(repeats)} fresh seeds, trial {winner.trial} has fitness {statistics.mean(scores[winner.trial]):.4f} against {own}"
+    measured = (
+        f"On {len(repeats)} fresh seeds, "
+        f"trial {winner.trial} has fitness {statistics.mean(scores[winner.trial]):.4f} against {own}"
+    )
     judgement = (
         "a gain"
         if gain > _CRITICAL[len(gains)] * spread
@@ -104,9 +107,10 @@ def retrainings(history: History) -> int:
 
 
 def _new_genes(history: History, space: Space, own: Genes, random: np.random.Generator) -> Genes:
-    population = np.array([space.encode(genes) for genes in [job.genes for job, _ in ranked(history)] or [own]])
+    best = [job.genes for job, _ in ranked(history)] or [own]
+    elite = np.array([space.encode(genes) for genes in best[: elite_size(len(best))]])
     tried = [job.genes for job in history.jobs.values()]
-    children = (space.decode(breed(population, random)) for _ in range(100))
+    children = (space.decode(breed(elite, random)) for _ in range(100))
     return next((genes for genes in children if genes not in tried), own)
 
 

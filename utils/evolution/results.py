@@ -46,7 +46,7 @@ def write_tables(folder: Path, history: History, space: Space, hyp: Hyp, config:
         )
     if recommended := planning.recommend(history):
         genes: dict[str, Any] = recommended.job.genes
-        comment = f"The best of {console.count(len(history.trials), 'trial')}. Train with: --hyp hyp_evolve.yaml\n{recommended.verdict}"
+        comment = f"The best of {console.count(len(history.trials), 'trial')}, for --hyp.\n{recommended.verdict}"
         write_hyp(
             folder / "hyp_evolve.yaml",
             dataclasses.replace(hyp, **genes),
@@ -56,7 +56,7 @@ def write_tables(folder: Path, history: History, space: Space, hyp: Hyp, config:
 
 
 def draw(path: Path, history: History, space: Space) -> None:
-    """Fitness over time, and against each gene. The genes share one pair of axes, which is many times faster to draw."""
+    """Fitness over time, and against each gene. The genes share one pair of axes, which is far faster to draw."""
     scored = [(order, job, result) for order, (job, result) in enumerate(history.trials) if result.fitness is not None]
     if not scored:
         return

@@ -1,16 +1,37 @@
-"""The lines that tell of training as it goes."""
+"""The lines that tell of training as it starts, goes on and ends."""
 
 from collections.abc import Mapping
+from pathlib import Path
 
-from .. import console
+import torch
+
+from .. import console, data, files, hardware
+from ..config import TrainOptions
 from .validation import number
+
+_SMALL_DATASET = 5000  # images, below which published weights are a far better start than none
+
+
+def machine(devices: list[torch.device], precision: str, ranks: int) -> None:
+    place = ", ".join(map(hardware.device_name, devices)) + (f" on each of {ranks} ranks" if ranks > 1 else "")
+    arithmetic = f"{console.count(torch.get_num_threads(), 'thread')}, {'fp32' if precision == 'off' else precision}"
+    console.say(f"Boxwright {files.version()}, torch {torch.__version__}: {place}, {arithmetic}")
+
+
+def model(name: str, layers: int, parameters: int, image_size: int) -> None:
+    console.say(f"Model: {name}, {layers} layers, {parameters:,} parameters, {image_size} px")
+
+
+def recipe(name: str, derived: Mapping[str, str]) -> None:
+    console.say(f"Recipe: {name}")
+    console.table(derived.items())
 
 
 def losses(values: Mapping[str, float | None]) -> str:
     return "  ".join(f"{name} {'n/a' if value is None else f'{value:.4f}'}" for name, value in values.items())
 
 
-def epoch_line(row: Mapping[str, float | None], epochs: int, is_best: bool) -> str:
+def epoch(row: Mapping[str, float | None], epochs: int, is_best: bool) -> None:
     done, seconds = int(row["epoch"] or 0) + 1, row["time"] or 0
     terms = {
         key.removeprefix("train/").removesuffix("_loss"): value
@@ -26,4 +47,19 @@ def epoch_line(row: Mapping[str, float | None], epochs: int, is_best: bool) -> s
     parts.append(f"{console.duration(seconds)}, {console.duration(seconds / done * (epochs - done))} left")
     if row["skipped_steps"]:
         parts.append(f"{console.count(int(row['skipped_steps']), 'step')} skipped")
-    return "  ".join(parts)
+    console.say("  ".join(parts))
+
+
+def ending(epochs: int, seconds: float, reason: str, best_epoch: int) -> None:
+    length = f"{console.count(epochs, 'epoch')} in {console.duration(seconds)}"
+    console.say(f"{length}{reason and ', ended by ' + reason}. The best was epoch {best_epoch + 1}:")
+
+
+def pretraining_hint(config: TrainOptions, image_count: int) -> str:
+    would_help = not config.weights and image_count < _SMALL_DATASET and data.find_dataset(config.data) != data.DEMO
+    return "on a dataset this small, --weights yolov8n.pt would do better" if would_help else ""
+
+
+def what_next(weights: Path, images: Path, hint: str) -> None:
+    command = f"{console.command('detect')} --weights {console.quote(weights)} --source {console.quote(images)}"
+    console.say(f"The weights are {weights}{hint and f' ({hint})'}. Try them with: {command}")

@@ -19,6 +19,7 @@ EXPLOSION = 10  # times the highest loss of the last healthy interval
 STRIKES = 5  # bad steps that cause a rollback
 FORGIVENESS = 0.25  # of a strike, for each good step
 RATE_FACTORS = (1.0, 0.3, 0.3, 0.3)  # what each rollback in a row does to the learning rate
+_NOT_FINITE = Verdict("learning rate", "The weights are no longer finite, so suspect the learning rate.")
 
 
 @dataclass
@@ -45,7 +46,7 @@ class Guard:
         self.may_switch_precision = may_switch_precision
         self.record = Record()
         self.snapshot: dict[str, Any] = {}
-        self.verdict: Verdict | None = None
+        self.verdict = _NOT_FINITE  # on the latest trouble
         self.in_trouble = False
 
     def start(self) -> None:
@@ -89,18 +90,24 @@ class Guard:
             return True
         return False
 
+    @property
+    def in_doubt(self) -> bool:
+        """Whether the latest steps were bad in a way that speaks against the weights themselves."""
+        return self.in_trouble and (self.record.strikes >= 2 or self.verdict.cause == "learning rate")
+
     def trusted_state(self) -> dict[str, Any]:
         """The state that may be saved: the present one, or the snapshot if the present one is in doubt."""
         state = checkpoint.state_of(self.parts)
-        return state if self.record.strikes < 2 and checkpoint.is_finite(state) else self.snapshot
+        return self.snapshot if self.in_doubt or not checkpoint.is_finite(state) else state
 
-    def check_weights(self) -> bool:
-        """Roll back unless the state is finite on every rank. Returns whether it did."""
-        broken = self.step.world.any(not checkpoint.is_finite(checkpoint.state_of(self.parts)))
-        if broken:
-            self.verdict = Verdict("learning rate", "The weights are no longer finite, so suspect the learning rate.")
-            self.roll_back()
-        return broken
+    def check_epoch(self) -> bool:
+        """Roll back rather than end an epoch on weights that are in doubt. Returns whether it did."""
+        if self.step.world.any(not checkpoint.is_finite(checkpoint.state_of(self.parts))):
+            self.verdict = _NOT_FINITE
+        elif not self.in_doubt:
+            return False
+        self.roll_back()
+        return True
 
     def roll_back(self) -> None:
         record, progress = self.record, self.progress
@@ -109,8 +116,9 @@ class Guard:
         progress.skipped_steps = max(progress.skipped_steps, skipped)
         record.strikes, record.healthy_steps, record.highest_loss, self.in_trouble = 0.0, 0, 0.0, False
         if record.rollbacks == len(RATE_FACTORS):
-            explanation = self.verdict.explanation if self.verdict else ""
-            raise Diverged(f"training diverged, and {record.rollbacks} rollbacks did not help. {explanation}")
+            raise Diverged(
+                f"training diverged, and {record.rollbacks} rollbacks did not help. {self.verdict.explanation}"
+            )
         record.rate_factor *= RATE_FACTORS[record.rollbacks]
         record.rollbacks += 1
         rate = (

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import GradBucket  # type: ignore[attr-defined]
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
@@ -33,7 +34,7 @@ class Network:
         return self.distributed.no_sync() if self.distributed and more_to_come else nullcontext()
 
     def distribute(self, world: World, device: torch.device) -> None:
-        def reduce(group: Any, bucket: Any) -> Future[Tensor]:
+        def reduce(group: Any, bucket: GradBucket) -> Future[Tensor]:
             self.own_gradients.append(bucket.buffer().sum())
             return allreduce_hook(group, bucket)
 

@@ -62,7 +62,7 @@ class Recipe:
 
     @property
     def averaging(self) -> tuple[float, float]:
-        """The EMA's decay and ramp. A short run averages over a share of its steps, or it would keep its first weights."""
+        """The EMA's decay and ramp. A short run averages over few steps, or it would keep its first weights."""
         if not self.hyp.fit_to_run:
             return self.hyp.ema_decay, self.hyp.ema_ramp
         window = max(_AVERAGING_SHARE * self.epochs * self.batches / self.accumulation, 1)
@@ -92,21 +92,20 @@ class Recipe:
             count = round(_between(1, self.accumulation, self._warmth(epoch, first)))
             yield range(first, first := min(first + count, self.batches))
 
-    def derived(self) -> dict[str, str]:
+    def derived(self, gains: dict[str, float]) -> dict[str, str]:
         """The values as a table for people."""
-        hyp, (decay, ramp) = self.hyp, self.averaging
-        shape = "a cosine" if self.cosine else "a line"
+        hyp, (decay, ramp), count = self.hyp, self.averaging, console.count
+        clipping = f"gradients clipped at {hyp.clip_norm:g}" if hyp.clip_norm else "no clipping"
+        length = f"{self.batches:,} an epoch, {count(self.epochs, 'epoch')}"
+        decline = f"along a {'cosine' if self.cosine else 'line'} to {hyp.lr0 * hyp.lrf:.3g}"
+        mosaic = f"{hyp.mosaic:.0%} of samples in the first {count(self.mosaic_epochs, 'epoch')}"
         return {
-            "optimizer": f"{hyp.optimizer}, momentum {hyp.momentum:g}, weight decay {self.weight_decay:.3g}, "
-            + (f"gradients clipped at {hyp.clip_norm:g}" if hyp.clip_norm else "no clipping"),
-            "batch": f"{self.batch_size}, {console.count(self.accumulation, 'batch')} a step, "
-            "{self.batches:,} an epoch, {console.count(self.epochs, 'epoch')}",
-            "learning rate": f"{hyp.lr0:g} after {console.count(self.warmup_batches, 'batch')} of warm-up, "
-            "along {shape} to {hyp.lr0 * hyp.lrf:.3g}",
-            "mosaic": f"{hyp.mosaic:.0%} of samples in the first {console.count(self.mosaic_epochs, 'epoch')}"
-            if hyp.mosaic and self.mosaic_epochs
-            else "none",
+            "optimizer": f"{hyp.optimizer}, momentum {hyp.momentum:g}, decay {self.weight_decay:.3g}, {clipping}",
+            "batch": f"{self.batch_size}, {count(self.accumulation, 'batch')} a step, {length}",
+            "learning rate": f"{hyp.lr0:g} after {count(self.warmup_batches, 'batch')} of warm-up, {decline}",
+            "mosaic": mosaic if hyp.mosaic and self.mosaic_epochs else "none",
             "averaging": f"decay {decay:.5g}, built up over {ramp:.0f} steps",
+            "loss gains": ", ".join(f"{name} {gain:.4g}" for name, gain in gains.items()),
         }
 
     def _warmth(self, epoch: int, batch: int) -> float:

@@ -147,7 +147,10 @@ def changed(
 
 def check_classes(saved: dict[str, Any], dataset: data.Dataset) -> None:
     if tuple(saved["names"]) != dataset.names:
-        cause = f"the classes were {console.listing(saved['names'])}, and are now {console.listing(dataset.names)}, so the run cannot be resumed"
+        cause = (
+            f"the classes were {console.listing(saved['names'])}, and are now {console.listing(dataset.names)}, "
+            "so the run cannot be resumed"
+        )
         raise InputError(cause, _NEW_RUN, dataset.spec.file)
 
 

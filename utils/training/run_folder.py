@@ -64,6 +64,14 @@ class RunFolder:
         )
         return f"{launch} --resume {console.quote(self.path)}"
 
+    def saved_state(self) -> dict[str, Any]:
+        """The parts' states in the checkpoint that is resumed. The average is stored once, as its `model`."""
+        assert self.saved is not None
+        return {**self.saved["training"]["state"], "ema": self.saved["model"]}
+
+    def best_weights(self) -> dict[str, Any]:
+        return dict(checkpoint.load(self.best if self.best.exists() else self.last)["model"])
+
     @_on_main
     def describe(
         self,

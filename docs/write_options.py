@@ -1,0 +1,42 @@
+"""Write options.md from the option dataclasses."""
+
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+from boxwright import utils
+
+COMMANDS = {
+    "train.py": utils.TrainOptions,
+    "val.py": utils.config.ValOptions,
+    "detect.py": utils.config.DetectOptions,
+    "export.py": utils.config.ExportOptions,
+}
+INTRODUCTION = """# Options
+
+`python docs/write_options.py` writes this page from the code. Flags are never matched by prefix. In Python and in an
+options file, a flag's name has underscores: `batch_size`.
+"""
+HYP = """## Hyp keys
+
+The defaults are those of `hyp.scratch-low.yaml`. [Training](training.md#recipes) explains recipes and `base`.
+"""
+ENVIRONMENT = """## Environment variables
+
+| Variable | Default | Meaning |
+|---|---|---|
+| `BOXWRIGHT_CACHE` | `~/.cache/boxwright` | folder of dataset indexes, cached images and the demo set |
+| `BOXWRIGHT_CACHE_LIMIT_GB` | 50 | size at which the least recently used entries are removed |
+| `BOXWRIGHT_DATASETS` | `datasets` | folder that named datasets are fetched into |
+| `BOXWRIGHT_MIRROR` | | address of a folder that has every download under its own file name |
+| `BOXWRIGHT_CHECKPOINT_MINUTES` | 30 | time between checkpoints within an epoch |
+| `BOXWRIGHT_LOADER_TIMEOUT` | 300 | seconds without a batch after which a loader worker counts as stuck |
+| `BOXWRIGHT_TRIAL_TIMEOUT` | 600 | seconds without progress after which a trial of a search is ended |
+| `OMP_NUM_THREADS` | by the CPUs | threads of each rank; torchrun sets it to 1 unless you do |
+"""
+
+if __name__ == "__main__":
+    commands = [f"## {name}\n\n{kind.__doc__}\n\n{utils.cli.reference(kind)}\n" for name, kind in COMMANDS.items()]
+    page = "\n".join([INTRODUCTION, *commands, HYP, utils.cli.reference(utils.Hyp, flags=False) + "\n", ENVIRONMENT])
+    Path(__file__).with_name("options.md").write_text(page, encoding="utf-8")

@@ -1,0 +1,457 @@
+"""Datasets as users have them: formats, layouts, paths and text."""
+
+import json
+import os
+import random
+import shutil
+import time
+import unicodedata
+from pathlib import Path
+
+import layouts
+import pytest
+from helpers import command, rows
+from layouts import EXPECTED, content, load, put, put_image
+
+from boxwright import train, utils
+from boxwright.utils import data
+from boxwright.utils.data import scan
+
+FORMATS = [layouts.yolo, layouts.coco, layouts.voc, layouts.darknet]
+LABEL = Path("set/labels/train/b.txt")
+TRAIN_JSON = Path("set/annotations/instances_train2017.json")
+
+
+def refusal(source="set"):
+    with pytest.raises(utils.InputError) as caught:
+        load(source)
+    return str(caught.value)
+
+
+def edit(path, old, new):
+    assert old in Path(path).read_text()
+    put(path, Path(path).read_text().replace(old, new))
+
+
+def test_all_four_formats_give_the_same_index():
+    datasets = [load(write(write.__name__)) for write in FORMATS]
+    assert all(content(dataset) == EXPECTED and dataset.names == ("cat", "dog") for dataset in datasets)
+    assert len({(dataset.splits["train"].fingerprint, dataset.splits["val"].fingerprint) for dataset in datasets}) == 1
+
+
+@pytest.mark.parametrize(
+    "patterns",
+    [
+        ("images/{split}/{stem}.JPG", "labels/{split}/{stem}.txt"),
+        ("{split}/images/{stem}.jpg.rf.12.Jpeg", "{split}/labels/{stem}.jpg.rf.12.txt"),
+        ("{split}/{stem}.jpg", "{split}/{stem}.txt"),
+        ("{split}/{stem}.jpg", "{split}/{stem}.jpg.txt"),
+        ("{split}/{stem}.jpg", "{split}/{stem}.xml"),
+        ("{split}/{stem}.jpg", "{split}/_annotations.coco.json"),
+        ("images/{split}/{stem}.jpg", "annotations/instances_{split}.json"),
+        ("images/{stem}.jpg", "{split}.json"),
+        ("images/images/{split}/deep/{stem}.jpg", "images/labels/{split}/deep/{stem}.txt"),
+        ("images/{split}/{stem} é.jpg", unicodedata.normalize("NFD", "labels/{split}/{stem} é.txt")),
+        (
+            "VOCdevkit/VOC2007/JPEGImages/{stem}.jpg",
+            "VOCdevkit/VOC2007/Annotations/{stem}.xml",
+            "VOCdevkit/VOC2007/ImageSets/Main/{split}.txt",
+            "{stem}",
+        ),
+        ("images/{stem}.jpg", "labels/{stem}.txt", "{split}.txt", ".\\images\\{stem}.jpg"),
+        ("obj/{stem}.jpg", "obj/{stem}.txt", "{split}.txt", '"X:\\sets\\obj\\{stem}.jpg"'),
+        (
+            "obj_{split}_data/{stem}.jpg",
+            "obj_{split}_data/{stem}.txt",
+            "{split}.txt",
+            "data/obj_{split}_data/{stem}.jpg",
+        ),
+    ],
+    ids=" ".join,
+)
+def test_a_folder_with_no_yaml_is_understood(patterns):
+    root = layouts.write("images/data [v2]/данные 지단", *patterns)
+    put(root / "classes.txt", "cat\ndog\n")
+    assert content(load(root)) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "train: ../images/train\nval: ../images/val\ntest: ../images/test\nnc: 2\nnames: ['cat', 'dog']\nroboflow: "
+        "{version: 2}",
+        "path: /home/someone/set\ntrain: images/train\nval: images\\val\ntest:\nnames:\n  0: cat\n  1: dog",
+        "path: set\ntrain: [images/train]\nvalid: images/val\nclasses: [cat, dog]",
+        "\ufeffTrain:\timages/train  \r\n\r\nval: 'C:\\work\\set\\images\\val'\r\nnames: {1: dog, 0: cat}\t",
+        "train: images/train\nval: images/val\nnames: [cat, dog]".encode("utf-16"),
+        "train: images/train\nval: images/val\nnames: [cat, dog]\ndownload: |\n  import os; os.mkdir('ran')",
+    ],
+    ids=lambda text: repr(text)[:40],
+)
+def test_ways_to_write_the_yaml(text):
+    assert content(load(put(layouts.yolo(), text))) == EXPECTED and not Path("ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('path: "D:\\new\\train"\ntrain: a', r"data.yaml:1: .*single quotes"),
+        ('train: a\npath: "D:\\data"', r"data.yaml:2: .*single quotes"),
+        ("val: images/val\ntrain: pictures/trian", r"(?s)data.yaml:2: .*tried:.*set/pictures/trian.*set/trian"),
+        ("train: images/train\nnc: 3\nnames: [cat, dog]", r"data.yaml:2: .*3 classes, but names 2"),
+        ("train: images/train\ntrain: images/val", "data.yaml:2: 'train' is already set"),
+        ("train: images/train\nnames: {1: cat, 2: dog}", "Number them from 0"),
+        ("train: images/train\nnames: [cat, cat]", "used twice"),
+        ("train: images/train\nkpt_shape: [17, 3]", "pose dataset"),
+        (
+            "a: &a [x,x,x,x,x,x,x,x]\n"
+            + "".join(f"{b}: &{b} [{f'*{a},' * 9}]\n" for a, b in zip("abcdefgh", "bcdefghi", strict=True)),
+            "past the limit",
+        ),
+        ("train: " + "[" * 100_000, "past the limit|nesting depth"),
+        ("names: [café]".encode("latin-1"), "UTF-8"),
+    ],
+    ids=lambda text: repr(text)[:30],
+)
+def test_bad_yaml_is_refused(text, message):
+    with pytest.raises(utils.InputError, match=message):
+        load(put(layouts.yolo(), text))
+
+
+def test_names_stay_as_typed():
+    assert load(
+        put(layouts.yolo(), "train: images/train\nval: images/val\nnames: [no, on, 007, 1.10, null]")
+    ).names == ("no", "on", "007", "1.10", "null")
+
+
+def test_missing_data_with_a_download_script_says_so(capsys):
+    assert "not found" in refusal(put("own.yaml", "train: nowhere\ndownload: bash get.sh"))
+    assert "never run" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("text", "finding"),
+    [
+        ("\ufeff1\t0.5 0.5  0.2 0.2 \r\n\r\n", None),
+        ("1.0 .5 5e-1 0.2 0.2", None),
+        ("1e0 0.4 0.4 0.6 0.4 0.6 0.6 0.4 0.6", None),
+        ("1 0.4 0.6 0.5 0.4 0.6 0.6", None),
+        ("1 0,5 0,5 0,2 0,2", "commas"),
+        ("1,0.5,0.5,0.2,0.2", "commas"),
+        ("1, 0.5, 0.5, 0.2, 0.2", "commas"),
+        ("1;0,5;0,5;0,2;0,2", "commas"),
+        ("dog 0.5 0.5 0.2 0.2", "class_names"),
+        ("1 0.5 0.5 0.2 0.2 0.93", "confidence"),
+        ("1 0.5 0.5 0.2 0.2\n1 0.50 0.5 0.2 0.2", "repeated"),
+        ("1 0.5 0.5 0.2 0.2\n0 0.3 0.3 0 0.1", "no_area"),
+    ],
+)
+def test_ways_to_write_a_label_file(text, finding, capsys):
+    layouts.yolo()
+    put(LABEL, text)
+    for _ in ("scan", "cache hit"):
+        dataset = load("set")
+        assert content(dataset) == EXPECTED
+        assert dataset.splits["train"].index.finding_counts == {"empty_label": 1} | ({finding: 1} if finding else {})
+        assert capsys.readouterr().out.count("b.txt") == bool(finding)
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ("0,0,5,0,5,0,2,0,2", "decimal marks"),
+        ("1.5 0.5 0.5 0.2 0.2", "whole number"),
+        ("-1 0.5 0.5 0.2 0.2", "whole number"),
+        ("nan 0.5 0.5 0.2 0.2", "whole number"),
+        ("0 100 50 40 20", "pixel coordinates"),
+        ("emu 0.5 0.5 0.2 0.2", "number or name"),
+        ("2 0.5 0.5 0.2 0.2", "1-based"),
+        ("0 0.5 0.5 0.2", "neither a box"),
+        ("0 0.5 inf 0.2 0.2", "finite"),
+        ("0 0.5 0.5 -0.2 0.2", "negative"),
+    ],
+)
+def test_bad_rows_are_refused_together_and_can_be_skipped(row, message):
+    layouts.yolo()
+    put(LABEL, f"1 0.5 0.5 0.2 0.2\n\n{row}\n")
+    put("set/labels/train/c.txt", "0 0.5 0.5 0.2 0.2".encode("utf-16"))
+    _, first, second = refusal().splitlines()
+    assert "b.txt:3: " in first and message in first and "c.txt:1: " in second and "UTF-8" in second
+    assert list(content(load("set", skip_bad=True))["train"]) == ["a"]
+
+
+def test_odd_files_are_counted_apart(capsys):
+    layouts.yolo()
+    put(LABEL, "1 0.9 0.5 0.4 1.0025")
+    for name in ("._a.jpg", ".DS_Store", ".ipynb_checkpoints/a.jpg", "p.heic"):
+        put(f"set/images/train/{name}", "x")
+    for name in ("e.jpg", "a.png"):
+        put_image(f"set/images/train/{name}")
+    put("set/labels/train/gone.txt", "0 0.5 0.5 0.1 0.1")
+    put("set/labels/train/classes.txt", "cat\ndog")
+    dataset = load("set")
+    assert content(dataset)["train"]["b"] == [("dog", 140, 0, 200, 100)]
+    assert dataset.splits["train"].index.finding_counts == dict.fromkeys(
+        ["clipped", "unsupported", "no_label", "empty_label", "no_image", "shared_label"], 1
+    )
+    assert "a.png: so does a.jpg" in capsys.readouterr().out
+
+
+def test_images_may_be_a_link_and_the_folder_is_never_written_to():
+    layouts.yolo()
+    shutil.move("set/images", "elsewhere")
+    os.symlink(Path("elsewhere").absolute(), "set/images")
+    os.symlink(Path("elsewhere/train").absolute(), "elsewhere/train/loop")
+    before = [(path, path.stat().st_mtime_ns) for path in Path("set").rglob("*")]
+    assert content(load("set")) == EXPECTED
+    assert before == [(path, path.stat().st_mtime_ns) for path in Path("set").rglob("*")]
+
+
+def test_no_labels_says_where_it_looked_and_knows_label_studio():
+    layouts.yolo()
+    shutil.rmtree("set/labels")
+    assert "set/labels/train" in refusal()
+    put("studio/labels/0a1b2c3d-a.txt", "0 0.5 0.5 0.2 0.2")
+    put("studio/classes.txt", "cat")
+    Path("studio/images").mkdir()
+    assert "Label Studio" in refusal("studio")
+
+
+def test_a_held_out_tenth_stays_when_images_are_added():
+    put("set/images/0.txt", "2 0.5 0.5 0.2 0.2")
+    held = []
+    for count in (60, 90):
+        for number in range(count):
+            put_image(f"set/images/{number}.jpg")
+        dataset = load("set", skip_bad=True)
+        held.append({Path(dataset.splits["val"].path(at)).name for at in range(len(dataset.splits["val"]))})
+        assert len(dataset.splits["train"]) + len(held[-1]) == count and dataset.names == ("0", "1", "2")
+    assert held[0] and held[0] == {name for name in held[1] if int(name[:-4]) < 60}
+
+
+def test_an_ambiguous_folder_says_why():
+    layouts.coco()
+    shutil.copy(TRAIN_JSON, "set/annotations/instances_train2014.json")
+    assert "instances_train2014.json, annotations/instances_train2017.json" in refusal()
+
+
+def test_the_cache_is_used_and_notices_every_change(monkeypatch):
+    source = layouts.yolo()
+    file = load(source).splits["train"].index.file
+    with monkeypatch.context() as patch:
+        patch.setattr(scan, "records", None)
+        assert content(load(source)) == EXPECTED
+    put(file, file.read_bytes()[:-100])
+    assert content(load(source)) == EXPECTED
+
+    status = LABEL.stat()
+    time.sleep(0.02)
+    put(LABEL, "0" + LABEL.read_text()[1:])
+    os.utime(LABEL, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert content(load(source, trust_index=True)) == EXPECTED
+    assert content(load(source))["train"]["b"][0][0] == "cat"
+    put_image("set/images/train/e.jpg")
+    assert content(load(source))["train"]["e"] == []
+    put("set/labels/train/e.txt", "0 0.5 0.5 0.2 0.2")
+    assert content(load(source))["train"]["e"]
+    edit(source, "cat, dog", "cat")
+    assert "outside the names" in refusal()
+
+
+def test_a_scan_in_processes_gives_the_same_index(monkeypatch):
+    monkeypatch.setattr(scan, "PROCESSES_FROM", 0)
+    monkeypatch.setattr(scan, "CHUNK", 1)
+    assert content(load(layouts.coco())) == EXPECTED
+
+
+def test_the_image_cache_falls_back_and_evicts_the_least_recently_used(monkeypatch, capsys):
+    monkeypatch.setenv("BOXWRIGHT_CACHE", "cache")
+    monkeypatch.setenv("BOXWRIGHT_CACHE_LIMIT_GB", "0.00012")
+    split = load(layouts.yolo()).splits["train"]
+    first, second, third, large = (data.ImageStore(split, side) for side in (100, 102, 104, 200))
+    for store in (first, second, first, third):
+        assert data.cache_images([store], "auto") == "ram"
+        time.sleep(0.02)
+    assert [store.file.exists() for store in (first, second, third)] == [True, False, True]
+    assert data.cache_images([large], "ram") == "off" and "BOXWRIGHT_CACHE_LIMIT_GB" in capsys.readouterr().out
+    monkeypatch.setattr(utils.hardware, "available_memory", lambda: 1000)
+    assert [data.cache_images([first], request) for request in ("auto", "ram")] == ["off", "disk"]
+
+
+def test_a_cgroups_limits_count(monkeypatch):
+    monkeypatch.setattr(utils.hardware, "_cgroups", lambda _: [Path("group")])
+    for name, value in {
+        "memory.max": "5000",
+        "memory.current": "3000",
+        "memory.stat": "anon 1\ninactive_file 500",
+        "cpu.max": "50000 100000",
+    }.items():
+        put(f"group/{name}", value)
+    assert (utils.hardware.available_memory(), utils.hardware.cpu_count()) == (2500, 1)
+
+
+def test_coco_as_tools_export_it():
+    layouts.coco()
+    truth = layouts.coco_json(layouts.BOXES["train"], ids=(1, 2))
+    truth["categories"] = [
+        {"id": 0, "name": "pets"},
+        *(category | {"supercategory": "pets"} for category in truth["categories"]),
+    ]
+    for image in truth["images"]:
+        image.update(id=f"image{image['id']}", file_name=f"C:\\export\\train2017\\{image['file_name']}")
+    for annotation in truth["annotations"]:
+        annotation["image_id"] = f"image{annotation['image_id']}"
+    truth["annotations"][2].update(bbox=[], segmentation=[[80, 40, 120, 40, 100, 60]])
+    truth["annotations"].append({"image_id": "image98", "category_id": 1, "bbox": [0, 0, 50, 50], "iscrowd": 1})
+    put(TRAIN_JSON, json.dumps(truth).encode("utf-16"))
+    put("set/annotations/instances_val2017.json", json.dumps(layouts.coco_json(layouts.BOXES["val"], ids=(90, 0))))
+    dataset = load("set")
+    assert content(dataset) == EXPECTED and dataset.names == ("cat", "dog")
+    assert dataset.splits["train"].labels(2).flags.tolist() == [data.CROWD]
+    assert (dataset.category_ids("val"), dataset.splits["train"].image_id(0)) == ({"cat": 90, "dog": 0}, "image100")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"category_id": 3', '"category_id": 4', "annotation 1 names category 4"),
+        ("[20, 10, 40, 40]", "[20, 10, 40]", "four numbers"),
+        ('"id": 99', '"id": 100', "used twice"),
+        ("[80, 40, 40, 20]", "[0.4, 0.4, 0.2, 0.2]", "from 0 to 1"),
+        ('"images"', "'images'", ":1: not valid JSON"),
+    ],
+)
+def test_bad_coco_is_refused(old, new, message):
+    layouts.coco()
+    edit(TRAIN_JSON, old, new)
+    assert message in refusal()
+
+
+def test_voc_as_tools_write_it(capsys):
+    layouts.voc()
+    part = "<part><name>ear</name><bndbox><xmin>1</xmin><ymin>1</ymin><xmax>5</xmax><ymax>5</ymax></bndbox></part>"
+    edit("set/Annotations/a.xml", "<bndbox><xmin>20<", f"{part}<bndbox><xmin> 20.0 <")
+    edit("set/Annotations/a.xml", "<width>200", "<width>0")
+    edit("set/Annotations/b.xml", "<width>200", "<width>400")
+    put(
+        "set/Annotations/c.xml",
+        layouts.voc_xml([(0, 5, 5, 50, 50)]).replace("<difficult>0", "<difficult>1").encode("utf-16"),
+    )
+    dataset = load("set")
+    assert content(dataset) == EXPECTED and len(dataset.splits["train"].labels(2).boxes) == 1
+    assert "it is 200 x 100, and" in (output := capsys.readouterr().out) and "says 400 x 100" in output
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('<!DOCTYPE a [<!ENTITY b "c">]><annotation>&b;</annotation>', "b.xml:1: it declares XML entities"),
+        ("<annotation>\n<object>", "b.xml:2: not valid XML"),
+        ("", "not valid XML"),
+        ("<annotation>\n<object><name>cat</name></object></annotation>", "b.xml:2: an <object> needs"),
+    ],
+)
+def test_bad_voc_is_refused(text, message):
+    layouts.voc()
+    put("set/Annotations/b.xml", text)
+    assert message in refusal()
+
+
+def test_check_reports_before_any_training(tiny):
+    layouts.coco()
+    edit(TRAIN_JSON, '"width": 200, "height": 100}, {"id": 99', '"width": 100, "height": 200}, {"id": 99')
+    edit(TRAIN_JSON, "[80, 40, 40, 20]", "[80, 40, 3, 20]")
+    edit("set/annotations/instances_val2017.json", '"category_id": 3', '"category_id": 17')
+    shutil.copy("set/train2017/a.jpg", "set/val2017/d.jpg")
+    output = command(
+        data="set", cfg=tiny["cfg"], imgsz=64, check=True, env={"LC_ALL": "C", "PYTHONUTF8": "0"}, popen={}
+    )
+    assert "train and val share 1 image" in output and "val has no box of: cat" in output and "COCO labels" in output
+    folder = Path("runs/train/exp")
+    summary = json.loads((folder / "dataset.json").read_text())["splits"]["train"]
+    assert [
+        summary[key] for key in ("images", "backgrounds", "boxes", "too_small", "boxes_per_class", "mean_size")
+    ] == [3, 1, 3, 1, {"cat": 1, "dog": 2}, [200, 100]]
+    assert (
+        (folder / "turned" / "train_a.jpg").exists()
+        and (folder / "train_batch0.jpg").exists()
+        and not (folder / "weights").exists()
+    )
+
+
+def test_check_lists_every_problem_and_fails_as_training_would(tiny):
+    layouts.yolo()
+    put(LABEL, "7 0.5 0.5 0.2 0.2\n" * 150)
+    with pytest.raises(utils.InputError, match="and 50 more"):
+        train.run(data="set", cfg=tiny["cfg"], imgsz=64, check=True)
+    assert [row["line"] for row in rows("runs/train/exp/problems.csv") if row["kind"] == "bad_label"] == [
+        str(line) for line in range(1, 151)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("bccd", {"train": (205, 2804), "val": (87, 1137)}),
+        ("aquarium", {"train": (448, 3324), "val": (127, 909), "test": (63, 582)}),
+        ("coco-sample", {"val": (45, 405)}),
+    ],
+)
+def test_real_datasets_work_as_they_lie(shared, name, expected):
+    splits = data.load_dataset(str(shared / "data" / name), list(expected)).splits
+    assert {split: (len(splits[split]), len(splits[split].index.boxes)) for split in expected} == expected
+
+
+def mutate(original, chance):
+    mutated = bytearray(original)
+    words = [
+        b"-1",
+        b"1e999",
+        b"null",
+        b"[]",
+        b"{}",
+        b'"x"',
+        b"\n",
+        b"\0",
+        b"\xff",
+        b"9" * 30,
+        b"nan",
+        b"true",
+        b"<",
+        b":",
+        b"*a",
+        b"",
+        b"../",
+        b"0",
+    ]
+    for _ in range(chance.randint(1, 3)):
+        start = chance.randrange(len(mutated) + 1)
+        mutated[start : start + chance.choice([0, 1, 1, 2, 3, 8, 10**6])] = chance.choice(words)
+    return bytes(mutated)
+
+
+@pytest.mark.parametrize(
+    ("write", "file"),
+    [
+        (layouts.yolo, "data.yaml"),
+        (layouts.yolo, "labels/train/a.txt"),
+        (layouts.yolo, "images/train/a.jpg"),
+        (layouts.coco, "annotations/instances_train2017.json"),
+        (layouts.voc, "Annotations/a.xml"),
+        (layouts.voc, "ImageSets/Main/train.txt"),
+        (layouts.darknet, "obj.data"),
+        (layouts.darknet, "obj.names"),
+        (layouts.darknet, "train.txt"),
+    ],
+)
+def test_fuzzed_files_give_a_result_or_a_refusal(write, file):
+    source, original, chance = write(), Path("set", file).read_bytes(), random.Random(file)
+    for _ in range(int(os.environ.get("FUZZ_CASES", 60))):
+        put(Path("set", file), mutate(original[:700], chance) + original[700:])
+        try:
+            split = load(source).splits["train"]
+            assert all(
+                0 <= box[0] < box[2] <= split.size(at)[0] for at in range(len(split)) for box in split.labels(at).boxes
+            )
+        except utils.InputError as error:
+            assert "set" in str(error)

@@ -1,0 +1,197 @@
+"""Searches, with real child processes."""
+
+import json
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import (
+    HEADS,
+    SAMPLES,
+    command,
+    descendants,
+    fault,
+    finish,
+    free_port,
+    is_alive,
+    on_ranks,
+    rows,
+    start,
+    status_of,
+    wait_for,
+    write_tiny_dataset,
+)
+from layouts import put
+
+from boxwright import models, train, utils
+from boxwright.utils.evolution import breeding, history, planning, pruning, space
+
+SEARCH = Path("runs/evolve/exp")
+
+
+def check_trials(count, folder=SEARCH):
+    table = rows(folder / "evolve.csv")
+    assert [int(row["trial"]) for row in table] == list(range(count))
+    assert len({tuple(list(row.values())[8:]) for row in table}) == count
+    assert status_of(folder)["state"] == "finished" and not (folder / ".trials").exists()
+    return table
+
+
+def finish_alone(process, status=0):
+    """Finish a command, and see that none of the processes which it had at any time is left."""
+    family = set()
+    wait_for(lambda: family.update(descendants(process.pid)) or process.poll() is not None, 240)
+    output = finish(process, status)
+    wait_for(lambda: not any(map(is_alive, family)), 10)
+    return output
+
+
+def test_a_crashing_a_hanging_and_a_diverging_trial_cost_only_themselves(tiny):
+    environment = fault(kind="trials", by_seed={1: "crash", 2: "hang", 3: "diverge", 4: "raise"}) | {
+        "BOXWRIGHT_TRIAL_TIMEOUT": "6"
+    }
+    output = finish_alone(
+        start(
+            "faults.py", env=environment, **tiny | {"noplots": False, "epochs": 7}, evolve=6, set="lr0=0.02", workers=1
+        )
+    )
+    table = check_trials(6)
+    assert [row["status"] for row in table] == ["finished", "killed", "hung", "diverged", "failed", "finished"]
+    assert table[0]["lr0"] == "0.02" and "Best 0." in output and " left" in output and "not confirmed" in output
+    assert [path.name for path in SEARCH.rglob("*.pt")] == ["best.pt"] and models.load(
+        SEARCH / "weights" / "best.pt"
+    ).names
+    assert utils.images.read(SEARCH / "evolve.png").std() > 10
+
+    best = max(table, key=lambda row: float(row["fitness"] or -1))
+    again = train.run(**tiny | {"epochs": 7}, hyp=SEARCH / "hyp_evolve.yaml", seed=best["trial"])
+    assert json.loads((again / "metrics.json").read_text())["fitness"] == pytest.approx(
+        float(best["fitness"]), abs=1e-5
+    )
+
+
+def test_sigkill_takes_the_children_along_and_the_cut_off_trial_is_run_again(tiny):
+    process = start("faults.py", env=fault(kind="trials", by_seed={2: "hang"}), **tiny, evolve=3)
+    wait_for(Path("paused").exists)
+    family = descendants(process.pid)
+    os.kill(process.pid, signal.SIGKILL)
+    process.communicate()
+    wait_for(lambda: not any(map(is_alive, family)), 10)
+    written = (SEARCH / "history.jsonl").read_bytes() + b'{"event": "end", "key": [2, 0], "resu'
+    put(SEARCH / "history.jsonl", written)
+
+    finish_alone(start(resume=True, evolve=4))
+    assert [row["status"] for row in check_trials(4)] == ["finished"] * 4
+    assert (SEARCH / "history.jsonl").read_bytes().startswith(written)
+    other = write_tiny_dataset(Path("other"), train=12)
+    for change, message in [
+        ({"epochs": 3}, "--epochs"),
+        ({"cfg": HEADS[1]}, "--cfg"),
+        ({"data": other}, "another dataset"),
+        ({"evolve": 2}, "set to 4"),
+    ]:
+        with pytest.raises(utils.InputError, match=message):
+            train.run(resume=SEARCH, **change)
+
+
+def test_two_ranks_share_a_search_that_ends_with_retrainings(tiny):
+    output, other = on_ranks(2, **tiny, evolve=20, fraction=0.5)
+    assert {row["status"] for row in check_trials(20)} <= {"finished", "stopped_early"} and not other
+    assert len(rows(SEARCH / "confirm.csv")) == 9 and "3 fresh seeds" in output
+
+
+def test_two_commands_join_one_search(tiny):
+    processes = [start(**tiny, evolve=10, exist_ok=True) for _ in range(2)]
+    for process in processes:
+        finish_alone(process)
+    check_trials(10)
+    assert (SEARCH / "history.jsonl").read_text().count('"event": "end"') == 10
+
+
+def test_nodes_without_a_shared_folder_are_refused(tiny):
+    common = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    for node in "01":
+        Path(node).mkdir()
+    nodes = [start(env=common | {"RANK": node}, popen={"cwd": node}, **tiny, evolve=2) for node in "01"]
+    assert "shared filesystem" in "".join(finish(node, 2) for node in nodes)
+
+
+def test_first_trials_that_fail_alike_stop_the_search_and_are_run_again(tiny):
+    output = finish(start("faults.py", env=fault(kind="trials", by_seed={"all": "raise"}), **tiny, evolve=4), None)
+    assert "the first 3 trials all ended as 'failed'" in output and "ValueError: an injected bug" in output
+    command(resume=SEARCH, time=0)
+    assert status_of(SEARCH) == {"state": "stopped", "trials": 0, "reason": "--time has run out"}
+    command(resume=SEARCH)
+    assert [row["status"] for row in check_trials(4)] == ["finished"] * 4
+
+
+def genes(head="anchor_free", classes=3, hyp=None, **options):
+    return space.load_space(
+        utils.TrainOptions(**options), utils.training.Recipe(hyp or utils.Hyp(), 10, 16, 64), head, classes
+    ).ranges
+
+
+def test_only_genes_that_act_are_evolved():
+    assert {"free_box", "mosaic"} <= genes().keys() and not {"box", "anchor_t", "warmup_epochs"} & genes().keys()
+    assert "obj" in genes("anchor", 1) and not {"cls", "cls_pw", "free_box"} & genes("anchor", 1).keys()
+    assert not {"mosaic", "mixup"} & genes(rect=True).keys()
+
+
+def test_users_can_replace_the_search_space():
+    put("own.yaml", "genes:\n  lr0: {low: 1e-4, high: 1e-3, log: true}")
+    assert genes(search_space="own.yaml") == {"lr0": space.Range(1e-4, 0.01, True)}
+    with pytest.raises(utils.InputError, match=r"own\.yaml:2: .*Did you mean 'mosaic'"):
+        genes(search_space=str(put("own.yaml", "genes:\n  mosiac: {low: 0, high: 1}")))
+
+
+def test_children_stay_in_range_and_a_gene_can_leave_zero():
+    children = np.array(
+        [breeding.breed(np.array([[0, 1, 0.5]] * 5), np.random.default_rng(seed)) for seed in range(100)]
+    )
+    assert children.min() == 0 and children.max() == 1 and (children[:, 0] > 0).any()
+    assert space.Range(1e-4, 1e-2, True).value(0.5) == 1e-3
+
+
+def test_a_trial_is_judged_against_others_at_the_same_epoch():
+    curves = [{epoch: epoch * rank for epoch in range(1, 21)} for rank in range(1, 10)]
+    bars = pruning.thresholds(curves, 20)
+    assert bars and all(epoch < bar < 9 * epoch and epoch < 20 for epoch, bar in bars.items())
+    assert not pruning.thresholds(curves[:2], 20)
+
+
+@pytest.mark.parametrize(
+    ("fresh", "trial", "words"),
+    [
+        ([0.61, 0.62, 0.63], 19, ": a gain of 0.1200 +- 0.0058"),
+        ([0.4, 0.65, 0.5], 19, "no gain beyond the noise"),
+        ([0.4] * 3, 0, "There is no gain"),
+    ],
+)
+def test_a_lucky_seed_is_told_from_a_better_recipe(fresh, trial, words):
+    record = history.History(Path())
+    record.target = 20
+    scores = {(number, 0): number / 20 for number in range(20)}
+    scores |= {
+        (number, repeat): score
+        for number, three in {0: [0.5] * 3, 18: [0.1] * 3, 19: fresh}.items()
+        for repeat, score in enumerate(three, 1)
+    }
+    for key, score in scores.items():
+        record.jobs[key], record.results[key] = history.Job(*key, {}, 0), history.Result("finished", 1, score)
+    recommended = planning.recommend(record)
+    assert recommended.job.trial == trial and words in recommended.verdict
+
+
+def test_the_first_format_of_a_search_still_opens_and_a_very_different_run_gets_a_notice(tiny, capsys):
+    shutil.copytree(SAMPLES / "format1" / "search", SEARCH)
+    record = history.History(SEARCH)
+    record.read()
+    assert [result.status for _, result in record.trials] == ["finished"] * 2 and "lr0" in space.Space.from_dict(
+        record.header["space"]
+    ).ranges
+    assert utils.TrainOptions(**utils.options.parse(utils.TrainOptions, record.header["options"])).epochs == 2
+    utils.hyp.load_hyp(utils.TrainOptions(hyp=str(SEARCH / "hyp_evolve.yaml"), epochs=100))
+    assert "was evolved with 2 epochs" in capsys.readouterr().out

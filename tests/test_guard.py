@@ -1,0 +1,82 @@
+"""The divergence guard: skips, verdicts and rollbacks."""
+
+import re
+from pathlib import Path
+
+import faults
+import pytest
+from helpers import HEADS, assert_same_run, command, fault, last, on_ranks, rows, status_of, write_tiny_dataset
+
+from boxwright import train, utils
+
+RUN = Path("runs/train/exp")
+
+
+def skipped(folder=RUN):
+    return sum(int(row["skipped_steps"]) for row in rows(folder / "results.csv"))
+
+
+@pytest.mark.parametrize("where", ["forward", "backward"])
+def test_a_fault_that_does_not_repeat_is_the_hardware_of_its_rank(tiny, where):
+    output, other = on_ranks(2, "faults.py", env=fault(kind="glitch", rank=1, at=2, where=where), **tiny)
+    assert re.search(r"suspect the hardware: rank 1 on \S+, device cpu\.\n  The batch: \S+train\d+\.jpg", output)
+    assert "rolling back" not in output and not other
+    assert skipped() == 1 and utils.training.checkpoint.is_finite(last(RUN))
+
+
+def test_an_overflow_on_one_rank_is_the_precision_and_auto_switches(tiny):
+    output, _ = on_ranks(2, "faults.py", env=fault(kind="overflow", rank=1, at=2, fp16=True), **tiny | {"amp": "auto"})
+    assert re.search(r"it is the precision: the first layer to overflow is layers\.1\.conv \(rank 1 ", output)
+    assert re.search("goes on with --amp (off|bf16)", output) and status_of(RUN)["state"] == "finished"
+
+
+def test_a_precision_that_was_asked_for_is_kept_and_the_run_ends(tiny, monkeypatch):
+    faults.overflow(monkeypatch.setattr, at=2)
+    with pytest.raises(utils.errors.Diverged, match="it is the precision"):
+        train.run(**tiny | {"amp": "fp16"})
+    assert last(RUN)["training"]["state"]["progress"]["steps"] == 0
+
+
+def test_a_hopeless_rate_is_named_and_ends_with_status_3_and_finite_weights(tiny):
+    output = command(status=3, **tiny | {"epochs": 5}, set=["lr0=1e6"])
+    assert re.findall(r"rolling back .* with (.*) learning rate", output) == [
+        "the same",
+        "0.3 times the",
+        "0.09 times the",
+        "0.027 times the",
+    ]
+    assert "suspect the learning rate" in output.rpartition("Error:")[2]
+    assert (
+        status_of(RUN)["state"] == "diverged"
+        and last(RUN)["training"]["state"]["model"]["layers.0.conv.weight"].abs().max() < 1
+    )
+
+
+def test_a_loss_that_explodes_while_finite_recovers_at_a_lower_rate(tiny, capsys):
+    folder = train.run(**tiny | {"epochs": 5}, optimizer="SGD", set=["lr0=1", "clip_norm=0"])
+    output = capsys.readouterr().out
+    assert re.search(r"the loss is \d.*suspect the learning rate", output) and "times the learning rate" in output
+    assert [row["epoch"] for row in rows(folder / "results.csv")] == list("01234")
+
+
+def test_a_passing_storm_is_rolled_back_to_the_last_healthy_interval(tiny, monkeypatch, capsys):
+    options = tiny | {"epochs": 4}
+    calm = train.run(**options, name="calm")
+    monkeypatch.setattr(utils.training.guard, "HEALTHY_INTERVAL", 5)
+    faults.glitch(monkeypatch.setattr, at=8, steps=4)
+    stormy = train.run(**options)
+    assert "rolling back to step 5 of the run, in epoch 2, with the same learning rate" in capsys.readouterr().out
+    assert skipped(stormy) > 0
+    (stormy / "results.csv").write_bytes((calm / "results.csv").read_bytes())
+    assert_same_run(stormy, calm)
+
+
+@pytest.mark.parametrize("cfg", HEADS)
+@pytest.mark.parametrize("hyp", ["hyp.default.yaml", "hyp.scratch-high.yaml"])
+def test_a_healthy_run_is_never_rolled_back(tiny, cfg, hyp, capsys):
+    """Batches of one, mostly backgrounds, in fp16: as uneven as healthy losses get."""
+    root = write_tiny_dataset(Path("set"))
+    for file in sorted(root.glob("labels/train/*"))[6:]:
+        file.unlink()
+    train.run(**tiny | {"data": root, "cfg": cfg, "batch_size": 1, "epochs": 3, "amp": "fp16"}, hyp=hyp)
+    assert not re.search("rolling back|is skipped", capsys.readouterr().out)

@@ -1,0 +1,123 @@
+"""Image files as cameras and tools write them, against Pillow."""
+
+import io
+import struct
+import zlib
+from pathlib import Path
+
+import cv2
+import layouts
+import numpy as np
+import pytest
+from layouts import put
+from PIL import Image, ImageOps
+
+from boxwright import utils
+from boxwright.utils import images
+
+RAMP = np.dstack([*np.meshgrid(np.arange(96) * 2, np.arange(64) * 4), np.full((64, 96), 90)]).astype(np.uint8)
+
+
+def encoded(picture=RAMP, kind="JPEG", **options):
+    content = io.BytesIO()
+    (Image.fromarray(picture) if isinstance(picture, np.ndarray) else picture).save(content, kind, **options)
+    return content.getvalue()
+
+
+def check_agreement(path, expected):
+    size = expected.shape[1::-1]
+    assert images.inspect(str(path)).size == size
+    assert np.abs(images.read(path).astype(int) - expected).mean() < 3
+    for side in (24, 50):
+        small = images.resize(expected, images.shrunk_size(size, side))
+        assert np.abs(images.read_shrunk(str(path), size, side).astype(int) - small).mean() < 3
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_exif_orientations(kind, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    upright = Image.fromarray(RAMP)
+    upright.info["exif"] = exif.tobytes()
+    check_agreement(put("지단 é.jpg", encoded(kind=kind, exif=exif)), np.asarray(ImageOps.exif_transpose(upright)))
+
+
+@pytest.mark.parametrize(
+    ("mode", "kind"),
+    [("L", "JPEG"), ("CMYK", "JPEG"), ("P", "PNG"), ("RGBA", "PNG"), ("LA", "PNG"), ("1", "PNG"), ("RGB", "BMP")],
+)
+def test_colour_modes(mode, kind):
+    picture = Image.fromarray(RAMP).convert(mode)
+    check_agreement(put("a.jpg", encoded(picture, kind)), np.asarray(picture.convert("RGB")))
+
+
+def test_sixteen_bits_are_read_and_darkness_is_noticed():
+    bright, dark = (
+        put(f"{factor}.png", cv2.imencode(".png", RAMP[..., ::-1].astype(np.uint16) * factor)[1].tobytes())
+        for factor in (257, 8)
+    )
+    check_agreement(bright, RAMP)
+    assert [images.inspect(str(path)).black for path in (bright, dark)] == [False, True]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [lambda whole: whole + b"camera notes" * 999, lambda whole: whole[:-2]],
+    ids=["bytes after the end", "no end marker"],
+)
+def test_a_jpeg_with_an_odd_end_is_read(change):
+    check_agreement(put("a.jpg", change(encoded())), RAMP)
+
+
+def test_a_thin_image_keeps_a_pixel():
+    assert images.read_shrunk(
+        str(put("a.png", encoded(np.zeros((4000, 3, 3), np.uint8), "PNG"))), (3, 4000), 64
+    ).shape == (64, 1, 3)
+
+
+def test_shrinking_does_not_alias():
+    stripes = np.tile(np.array([0, 0, 255], np.uint8), (1512, 672))
+    assert (
+        images.read_shrunk(str(put("a.jpg", encoded(stripes, quality=95))), (2016, 1512), 160).std() < 12
+    )  # picking pixels gives 120
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "BMP", "WEBP"])
+@pytest.mark.parametrize("share", [0, 0.01, 0.5, 0.9])
+def test_a_cut_off_image_is_unusable(kind, share):
+    whole = encoded(np.random.default_rng(0).integers(0, 256, (96, 96, 3), np.uint8), kind)
+    with pytest.raises(utils.InputError, match=r"a\.jpg"):
+        images.inspect(str(put("a.jpg", whole[: int(len(whole) * share)])))
+
+
+@pytest.mark.parametrize("side", [13_000, 60_000])
+def test_a_huge_image_is_refused_by_its_header(side):
+    whole = encoded(kind="PNG")
+    header = b"IHDR" + struct.pack(">II", side, side) + whole[24:29]
+    with pytest.raises(utils.InputError, match="limit of 150,000,000 pixels"):
+        images.read(put("a.png", whole[:12] + header + struct.pack(">I", zlib.crc32(header)) + whole[33:]))
+
+
+def test_unusable_images_are_named_until_they_are_too_many(capsys):
+    layouts.yolo()
+    put("set/images/train/c.jpg", "")
+    assert len(layouts.load("set").splits["train"]) == 2 and "c.jpg: not an image" in capsys.readouterr().out
+    Path("set/images/train/b.jpg").write_text("<html>")
+    with pytest.raises(utils.InputError, match="2 of the 3 images"):
+        layouts.load("set")
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_letterboxing_moves_boxes_as_it_moves_pixels(seed):
+    random = np.random.default_rng(seed)
+    width, height = random.integers(60, 400, 2).tolist()
+    box = np.array([[width // 4, height // 3, width // 2, height - 5]])
+    picture = np.zeros((height, width, 3), np.uint8)
+    picture[box[0, 1] : box[0, 3], box[0, 0] : box[0, 2]] = 255
+    placement = images.Letterbox((192, 128), 32 * (seed % 2), 0.5).place((width, height))
+    rows, columns = np.nonzero(placement.apply(picture)[..., 0] > 127)
+    np.testing.assert_allclose(
+        placement.to_canvas(box)[0], [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1], atol=0.8
+    )
+    np.testing.assert_allclose(placement.to_image(placement.to_canvas(box)), box, atol=1e-3)

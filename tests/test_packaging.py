@@ -1,0 +1,80 @@
+"""The layout's rules, and installs that train from outside the checkout."""
+
+import ast
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, flags
+
+SCRIPTS = ["train", "val", "detect", "export"]
+SOURCES = [*(ROOT / f"{name}.py" for name in SCRIPTS), *ROOT.glob("models/**/*.py"), *ROOT.glob("utils/**/*.py")]
+
+
+def run(*words, **settings):
+    done = subprocess.run(list(map(str, words)), capture_output=True, text=True, check=False, **settings)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_imports_run_one_way_and_never_by_a_bare_name():
+    allowed = {"utils": set(), "models": {"utils"}}
+    for path in SOURCES:
+        top, *below = path.relative_to(ROOT).parts
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.module == "boxwright":
+                assert {alias.name for alias in node.names} <= allowed.get(top, {"models", "utils", "val"}), path
+            elif isinstance(node, ast.ImportFrom) and node.level:
+                assert node.level <= len(below), path
+            elif isinstance(node, ast.Import | ast.ImportFrom):
+                names = [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
+                assert not {name.split(".")[0] for name in names} & {"boxwright", "models", "utils", *SCRIPTS}, path
+
+
+def test_every_subpackage_is_listed():
+    listed = set(re.findall(r'"boxwright\.([\w.]+)",', (ROOT / "pyproject.toml").read_text()))
+    assert listed == {".".join(path.relative_to(ROOT).parts[:-1]) for path in SOURCES} - {""} | {"data", "hyps"}
+
+
+def test_only_dist_reads_the_rank_variables():
+    assert [
+        path.name for path in SOURCES if re.search(r'"(LOCAL_)?(RANK|WORLD_SIZE)"', path.read_text(encoding="utf-8"))
+    ] == ["dist.py"]
+
+
+@pytest.mark.parametrize("way", ["wheel", "git"])
+def test_an_install_trains_from_anywhere(tiny, way):
+    clone, site, pip = Path("any name").absolute(), Path("site").absolute(), [sys.executable, "-m", "pip"]
+    shutil.copytree(
+        ROOT, clone, ignore=shutil.ignore_patterns(".*", "runs", "datasets", "build", "*.egg-info", "__pycache__")
+    )
+    offline = ["--no-deps", "--no-build-isolation", "--no-index"]
+    if way == "wheel":
+        run(*pip, "wheel", *offline, clone)
+        requirement = next(Path().glob("*.whl"))
+    else:
+        for words in (
+            ["init"],
+            ["add", "."],
+            ["-c", "user.name=test", "-c", "user.email=test@localhost", "commit", "-m", "Test"],
+        ):
+            run("git", *words, cwd=clone)
+        requirement = f"git+{clone.as_uri()}"
+    run(*pip, "install", *offline, "--target", site, requirement)
+    shutil.rmtree(clone)
+    assert {path.name.split("-")[0] for path in site.iterdir()} == {"boxwright", "bin"}
+
+    Path("utils.py").write_text("raise SystemExit('the own utils of a user were imported')")
+    # Without the site module no .pth file is read, so an editable install cannot stand in for this one.
+    python, environment = (
+        [sys.executable, "-S"],
+        os.environ
+        | {"PYTHONPATH": os.pathsep.join([str(site), *(path for path in sys.path if "site-packages" in path)])},
+    )
+    entry = [site / "bin" / "boxwright-train"] if way == "wheel" else ["-m", "boxwright.train"]
+    output = run(*python, *entry, *flags(**tiny | {"cfg": "yolov5n.yaml", "epochs": 1}), env=environment)
+    assert "Boxwright 0." in output and "boxwright-detect --weights runs/train/exp/weights/best.pt" in output

@@ -1,0 +1,196 @@
+"""Several real processes."""
+
+import json
+import os
+import random
+import shutil
+import signal
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import (
+    HEADS,
+    assert_same_run,
+    command,
+    descendants,
+    fault,
+    finish,
+    free_port,
+    is_alive,
+    kill_tree,
+    last,
+    on_ranks,
+    rows,
+    start,
+    start_ranks,
+    status_of,
+    torchrun,
+    wait_for,
+    write_tiny_dataset,
+)
+
+from boxwright import train
+
+RUN = Path("runs/train/exp")
+
+
+def recorded(name, ranks):
+    return [torch.load(f"{name}{rank}.pt") for rank in range(ranks)]
+
+
+@pytest.mark.parametrize("cfg", HEADS)
+def test_one_two_and_three_ranks_compute_the_same(tiny, cfg):
+    """Val has 4 images, which on three ranks are two batches, so one rank gets none."""
+    options = tiny | {
+        "data": write_tiny_dataset(Path("set"), val=4),
+        "cfg": cfg,
+        "epochs": 1,
+        "sync_bn": True,
+        "optimizer": "SGD",
+        "set": ["clip_norm=0", "nominal_batch=12", "lr0=0.0001"],
+    }
+    for ranks in (1, 2, 3):
+        outputs = on_ranks(ranks, "faults.py", env=fault(kind="record", file=f"of{ranks}-"), **options, name=ranks)
+        assert not any(outputs[1:])
+    (alone,) = recorded("of1-", 1)
+    for ranks in (2, 3):
+        for expected, *steps in zip(alone, *recorded(f"of{ranks}-", ranks), strict=True):
+            assert steps[0]["terms"] == pytest.approx(expected["terms"], rel=1e-4)
+            assert (steps[0]["gradient"] - expected["gradient"]).norm() < 1e-3 * expected["gradient"].norm()
+            assert len({float(step["random"]) for step in steps}) == ranks
+            assert steps[0]["batches"] == 2 and steps[0]["reduces"] == 1
+
+
+def test_ranks_find_the_same_map_for_the_same_weights(trained):
+    for ranks, batch in ((2, 4), (3, 9)):  # 6 images in batches of 3 leave the third rank none
+        shutil.copytree(trained, f"of{ranks}")
+        Path(f"of{ranks}/metrics.json").unlink()
+        on_ranks(ranks, resume=f"of{ranks}", batch_size=batch, noplots=True)
+        ours, alone = (json.loads(Path(folder, "metrics.json").read_text()) for folder in (f"of{ranks}", trained))
+        assert ours["map"] == pytest.approx(alone["map"], abs=1e-6) and ours["map"] > 0
+        assert rows(f"of{ranks}/images.csv") == rows(trained / "images.csv")
+
+
+def test_another_world_size_sees_the_same_samples(tiny):
+    command("faults.py", env=fault(kind="record", file="alone"), **tiny, name="alone")
+    train.run(**tiny, time=0)
+    assert "changed: world size" in on_ranks(2, "faults.py", env=fault(kind="record", file="pair"), resume=RUN)[0]
+    for expected, *steps in zip(recorded("alone", 1)[0][1:], *recorded("pair", 2), strict=True):
+        assert torch.equal(torch.cat([step["images"] for step in steps]), expected["images"])
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_sigkill_at_random_moments_resumes_exactly(tiny, ranks):
+    options = tiny | {"epochs": 12, "resume": "auto", "env": {"BOXWRIGHT_CHECKPOINT_MINUTES": "0.002"}}
+    on_ranks(ranks, **options, name="whole")
+    moments = random.Random(ranks)
+    for _ in range(2):
+        (RUN / "status.json").unlink(missing_ok=True)
+        processes = start_ranks(ranks, **options)
+        wait_for(lambda: status_of(RUN))
+        time.sleep(moments.uniform(0.2, 1))
+        for process in processes:
+            kill_tree(process.pid)
+            process.communicate()
+    on_ranks(ranks, **options)
+    assert_same_run(RUN, "runs/train/whole")
+    assert not list(RUN.rglob("*.tmp"))
+
+
+@pytest.fixture(scope="module")
+def on_two(tiny, tmp_path_factory):
+    project = tmp_path_factory.mktemp("two")
+    on_ranks(2, **tiny, project=project)
+    return project / "exp"
+
+
+def test_a_torchrun_restart_goes_on_by_itself(tiny, on_two):
+    process = start(
+        "faults.py",
+        torchrun(2, "--max-restarts", 1),
+        fault(kind="kill_first_attempt", rank=1, at=5),
+        **tiny,
+        resume="auto",
+    )
+    assert "Resuming in" in process.communicate(timeout=240)[0] and process.returncode == 0
+    assert_same_run(RUN, on_two)
+
+
+def test_the_slurm_scripts_signal_reaches_the_ranks_through_torchrun(tiny, on_two):
+    process = start(
+        "faults.py",
+        torchrun(2, "--signals-to-handle", "SIGTERM,SIGINT,SIGHUP,SIGUSR1"),
+        fault(kind="pause", at=1, seconds=1),
+        **tiny,
+        workers=1,
+    )
+    wait_for(Path("paused").exists)
+    family = descendants(process.pid)
+    process.send_signal(signal.SIGUSR1)
+    assert finish(process, None).count("stopped by SIGUSR1") == 1
+    assert status_of(RUN)["state"] == "interrupted" and not any(map(is_alive, family))
+    launcher = ["-m", "torch.distributed.launch", "--nproc_per_node", 2, "--master_port", free_port()]
+    command(launcher=launcher, **tiny, resume="auto")
+    assert_same_run(RUN, on_two)
+
+
+def test_two_nodes_with_separate_folders_and_caches_train_and_resume(tiny, on_two):
+    def on_nodes(**options):
+        port = free_port()
+        launcher = [
+            "-m",
+            "torch.distributed.run",
+            "--nnodes",
+            2,
+            "--nproc_per_node",
+            1,
+            "--master_addr",
+            "127.0.0.1",
+            "--master_port",
+            port,
+        ]
+        nodes = [
+            start(
+                launcher=[*launcher, "--node_rank", node],
+                env={"BOXWRIGHT_CACHE": "cache"},
+                popen={"cwd": f"node{node}"},
+                **options,
+            )
+            for node in (0, 1)
+        ]
+        return [finish(node) for node in nodes]
+
+    for node in ("node0", "node1"):
+        write_tiny_dataset(Path(node, "set"))
+    on_nodes(**tiny | {"data": "set"}, time=0)
+    on_nodes(resume=True)
+    assert_same_run("node0" / RUN, on_two)
+    assert not Path("node1/runs").exists() and len(list(Path().glob("node*/cache/images/*.bin"))) == 4
+
+
+def test_a_bug_on_one_rank_is_shown_once_with_its_rank_and_ends_all(tiny):
+    processes = start_ranks(3, "faults.py", fault(kind="bug", rank=2, at=1), **tiny)
+    output = "".join(finish(process, None) for process in processes)
+    assert output.count("Error: [rank") == output.count("IndexError") == 1 and "[rank 2 on" in output
+    assert status_of(RUN)["state"] == "failed" and "IndexError" in status_of(RUN)["reason"]
+
+
+def test_a_rank_that_is_busy_is_ended_too(tiny):
+    first, second = start_ranks(2, "faults.py", fault(kind="pause", rank=0, at=1, seconds=600), **tiny, workers=1)
+    wait_for(Path("paused").exists)
+    os.kill(descendants(second.pid)[0], signal.SIGKILL)
+    assert "[rank 1 on" in finish(second, 1) and "Error" not in finish(first, 1)
+    assert "loader worker died" in status_of(RUN)["reason"]
+
+
+def test_a_batch_that_does_not_divide_is_refused_and_one_that_was_not_given_is_rounded(tiny):
+    output = "".join(on_ranks(3, status=2, **tiny | {"batch_size": 8}))
+    assert output.count("Error") == 1 and "--batch-size 6 or 9" in output
+    on_ranks(3, **tiny | {"batch_size": False, "epochs": 1}, name="rounded")
+    assert last("runs/train/rounded")["training"]["options"]["batch_size"] == 9
+
+
+def test_bare_srun_is_refused(tiny):
+    assert "torchrun" in command(status=2, env={"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "0"}, **tiny)

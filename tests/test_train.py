@@ -1,0 +1,310 @@
+"""train.py and val.py as a user meets them."""
+
+import json
+import multiprocessing
+import os
+import re
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from helpers import HEADS, ROOT, assert_same_run, command, last, rows, status_of, write_tiny_dataset
+
+from boxwright import models, train, utils, val
+
+
+def test_a_run_folder_explains_itself(trained):
+    pictures = [
+        "results.png",
+        "labels.jpg",
+        "train_batch0.jpg",
+        "val_batch0_labels.jpg",
+        "val_batch0_pred.jpg",
+        "confusion_matrix.png",
+    ]
+    for name in [*pictures, *(f"{kind}_curve.png" for kind in ("PR", "F1", "P", "R"))]:
+        assert utils.images.read(trained / name).std() > 10
+    assert all(
+        (trained / name).stat().st_size for name in ("environment.json", "images.csv", "thresholds.csv", "hyp.yaml")
+    )
+    assert status_of(trained) == {"state": "finished", "epoch": 60, "reason": ""}
+    results = rows(trained / "results.csv")
+    assert " ".join(results[0]) == (
+        "epoch train/box_loss train/cls_loss train/dfl_loss metrics/precision metrics/recall metrics/mAP_0.5 "
+        "metrics/mAP_0.5:0.95 "
+        "val/box_loss val/cls_loss val/dfl_loss x/lr0 x/lr1 x/lr2 time data_wait grad_norm clipped_share skipped_steps"
+    )
+    assert [row["epoch"] for row in results if row["metrics/mAP_0.5"]] == ["19", "39", "59"]
+    assert {row["skipped_steps"] for row in results} == {"0"}
+    assert "training" not in torch.load(trained / "weights" / "best.pt", weights_only=True)
+    assert json.loads((trained / "dataset.json").read_text())["splits"]["train"]["images"] == 24
+    assert list(trained.glob("events.out.tfevents.*"))
+
+
+def test_val_repeats_the_runs_figure_at_any_batch_size(trained):
+    reported = json.loads((trained / "metrics.json").read_text())["map"]
+    assert reported > 0.05
+    assert reported == pytest.approx(
+        max(float(row["metrics/mAP_0.5:0.95"] or 0) for row in rows(trained / "results.csv")), abs=1e-5
+    )
+    assert val.run(weights=trained / "weights" / "best.pt", batch_size=1, workers=1)["map"] == pytest.approx(
+        reported, abs=1e-5
+    )
+
+
+def test_val_matches_classes_by_name(trained, capsys):
+    root, weights = write_tiny_dataset(Path("set")), trained / "weights" / "best.pt"
+    for file in root.glob("labels/*/*"):
+        file.write_text(re.sub(r"(?m)^\d", lambda match: str(2 - int(match[0])), file.read_text()))
+    (root / "data.yaml").write_text("val: images/val\nnames: [triangle, box, circle]\n")
+    before, after = (
+        json.loads((trained / "metrics.json").read_text())["per_class"],
+        val.run(weights=weights, data=root, task="speed", conf=0.001, iou=0.6)["per_class"],
+    )
+    assert after["box"]["map"] == 0 and after["circle"]["map"] > 0
+    assert after["circle"]["map"] == pytest.approx(before["circle"]["map"], abs=0.05)
+    assert re.search(r"does not know.*box.*\n.*lacks.*square", capsys.readouterr().out)
+    (root / "data.yaml").write_text("val: images/val\nnames: [a, b, c]\n")
+    with pytest.raises(utils.InputError, match="share no name"):
+        val.run(weights=weights, data=root)
+    assert list(val.run(weights=weights, data=root, single_cls=True, task="speed")["per_class"]) == ["item"]
+
+
+@pytest.mark.parametrize("cfg", HEADS)
+def test_each_head_overfits_a_few_images(tiny, cfg):
+    root = write_tiny_dataset(Path("set"), train=4)
+    (root / "data.yaml").write_text("train: images/train\nval: images/train\nnames: [a, b, c]\n")
+    still = [f"{key}=0" for key in ("mosaic", "scale", "translate", "fliplr", "hsv_h", "hsv_s", "hsv_v")]
+    folder = train.run(
+        **tiny | {"data": root, "cfg": cfg, "batch_size": 4, "epochs": 200},
+        set=[*still, "lr0=0.02"],
+        noval=True,
+        nosave=True,
+    )
+    assert json.loads((folder / "metrics.json").read_text())["map50"] > 0.9
+
+
+def test_the_command_prints_a_line_an_epoch_and_ends_with_what_to_do_next(tiny):
+    output = command(**tiny | {"imgsz": 57}, popen={})
+    assert "rounded up to 64" in output and "\r" not in output
+    assert len(re.findall(r"(?m)^Epoch \d/2 .*mAP50", output)) == 2
+    assert re.search(r"runs/train/exp/weights/best\.pt.*detect\.py", output.splitlines()[-1])
+
+
+def test_opt_yaml_repeats_a_run_and_a_run_leaves_nothing_behind(tiny):
+    threads, files, seen = threading.active_count(), len(os.listdir("/proc/self/fd")), []
+    first = train.run(
+        **tiny,
+        set=["lr0=0.007"],
+        optimizer="Adam",
+        seed=5,
+        cos_lr=True,
+        on_epoch=lambda row, folder: seen.append((row["epoch"], folder)),
+    )
+    second = train.run(options=first / "opt.yaml")
+    assert (first.name, second.name, seen) == ("exp", "exp2", [(0, first), (1, first)])
+    assert_same_run(first, second)
+    assert (
+        threading.active_count() <= threads
+        and len(os.listdir("/proc/self/fd")) <= files
+        and not multiprocessing.active_children()
+    )
+    with pytest.raises(utils.InputError, match="must not write into it"):
+        train.run(options=first / "opt.yaml", exist_ok=True)
+    assert yaml.safe_load((train.run(options=first / "opt.yaml", seed=6) / "opt.yaml").read_text())["seed"] == 6
+
+
+@pytest.fixture(scope="module")
+def plain_weights(tiny, tmp_path_factory):
+    return last(train.run(**tiny, project=tmp_path_factory.mktemp("plain")))["model"]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"seed": 1},
+        {"rect": True},
+        {"multi_scale": True},
+        {"image_weights": True},
+        {"single_cls": True},
+        {"fraction": 0.5},
+        {"cos_lr": True},
+        {"label_smoothing": 0.1},
+        {"optimizer": "SGD"},
+        {"optimizer": "AdamW"},
+        {"hyp": "data/hyps/hyp.scratch-high.yaml"},
+        {"amp": "bf16"},
+        {"batch_size": -1},
+    ],
+    ids=str,
+)
+def test_options_that_change_training_do(tiny, plain_weights, options):
+    weights = last(train.run(**tiny | options))["model"]
+    assert not torch.equal(weights["layers.1.conv.weight"], plain_weights["layers.1.conv.weight"])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"cache": "off"},
+        {"cache": "disk", "workers": 2},
+        {"nosave": True, "noval": True},
+        {"deterministic": True, "nan_to_zero": True},
+    ],
+    ids=str,
+)
+def test_options_that_must_not_change_training_do_not(tiny, plain_weights, options):
+    ours, plain = (
+        {key: value for key, value in weights.items() if "tracked" not in key}
+        for weights in (last(train.run(**tiny | options))["model"], plain_weights)
+    )
+    torch.testing.assert_close(ours, plain, rtol=0, atol=0)
+
+
+def test_frozen_layers_keep_their_weights(tiny, trained):
+    start = trained / "weights" / "best.pt"
+    folder = train.run(**tiny | {"cfg": ""}, weights=start, freeze=2, save_period=1)
+    before, after = (models.read_weights(str(path)).layers for path in (start, folder / "weights" / "epoch1.pt"))
+    assert [torch.equal(old.conv.weight, new.conv.weight) for old, new in zip(before, after, strict=True)] == [
+        True,
+        True,
+        False,
+        False,
+    ]
+    assert json.loads((folder / "environment.json").read_text())["weights_sha256"] == utils.files.sha256(start)
+
+
+def test_patience_stops_a_run_that_does_not_improve(tiny, trained):
+    folder = train.run(
+        **tiny | {"cfg": "", "epochs": 20},
+        weights=trained / "weights" / "best.pt",
+        set=["lr0=0", "norm_batches=0", "ema_decay=1", "ema_ramp=1", "fit_to_run=no", "warmup_epochs=0"],
+        patience=2,
+    )
+    assert len(rows(folder / "results.csv")) < 20 and "--patience" in status_of(folder)["reason"]
+
+
+def test_anchors_are_refitted_when_they_fit_badly(tiny):
+    Path("far.yaml").write_text(
+        Path(HEADS[1])
+        .read_text()
+        .replace("12, 12, 18, 18", "200, 200, 300, 300")
+        .replace("24, 24, 32, 32", "400, 400, 500, 500")
+    )
+    fitted, kept, counted = (
+        last(train.run(**tiny | {"cfg": "far.yaml", "epochs": 1}, **options))["architecture"]["head"]["anchors"]
+        for options in ({}, {"noautoanchor": True}, {"set": "anchors=2.7"})
+    )
+    assert max(fitted[1]) < 40 and kept[0] == (200, 200, 300, 300) and len(counted[0]) == 6
+
+
+def test_awkward_datasets_train(tiny, capsys):
+    """Three images at batch 16: one with 2,000 boxes and two backgrounds, and no label in val."""
+    root = write_tiny_dataset(Path("set"), train=3)
+    for file in root.glob("labels/*/*"):
+        file.unlink()
+    (root / "labels/train/train0000.txt").write_text(
+        "".join(f"0 {x / 52 + 0.03} {y / 42 + 0.03} 0.05 0.05\n" for x in range(50) for y in range(40))
+    )
+    folder = train.run(**tiny | {"data": root, "batch_size": 16, "noplots": False})
+    assert rows(folder / "results.csv")[-1]["metrics/mAP_0.5"] == "" and (folder / "weights" / "best.pt").exists()
+    assert "mAP is unavailable" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"epoch": 3}, "--epochs"),
+        ({"quad": True}, "YOLOv5 flag"),
+        ({"data": "missing/coco.yaml"}, "missing/coco.yaml: no such file"),
+    ],
+)
+def test_bad_commands_get_one_message_and_leave_no_folder(options, message):
+    assert message in command(status=2, **options)
+    assert not list(Path().glob("runs/*/*"))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"set": "lr=0.1"}, "Did you mean 'lr"),
+        ({"set": "mosaic=2"}, "from 0 to 1"),
+        ({"device": "63"}, "not available"),
+        ({"epochs": "1.5"}, "whole number"),
+        ({"cfg": "yolov8q.yaml"}, "packaged model"),
+        ({"freeze": 9}, "layers 0 to 4"),
+        ({"rect": True, "image_weights": True}, "Drop one"),
+        ({"resume": True}, "no run to resume"),
+    ],
+)
+def test_bad_options_are_refused(tiny, options, message):
+    with pytest.raises(utils.InputError, match=message):
+        train.run(**tiny | options)
+    assert not list(Path().glob("runs/*/*"))
+
+
+def test_hyp_files_combine_with_their_base_and_the_flags():
+    def load(content, **options):
+        Path("own.yaml").write_text(content)
+        return utils.hyp.load_hyp(utils.TrainOptions(hyp="own.yaml", **options))[0]
+
+    assert load("lr0: 1e-3") == utils.Hyp(lr0=0.001)
+    assert load("base: hyp.scratch-high.yaml\nobj: 2") == utils.Hyp(
+        lrf=0.1, cls=0.3, obj=2, scale=0.9, mixup=0.1, copy_paste=0.1
+    )
+    assert load("base: default").fit_to_run
+    assert (load("box: 1", optimizer="AdamW").lr0, load("lr0: 0.02", optimizer="AdamW").lr0) == (0.002, 0.02)
+    with pytest.raises(utils.InputError, match=r"own\.yaml:2: unknown key 'mosiac'\. Did you mean 'mosaic'"):
+        load("lr0: 0.1\nmosiac: 1")
+    with pytest.raises(utils.InputError, match=r"own\.yaml:2: 'lr0' is already set on line 1"):
+        load("lr0: 0.1\nlr0: 1")
+
+
+def test_every_yolov5_spelling_is_a_flag():
+    words = [
+        "--batch",
+        "4",
+        "--img-size",
+        "96",
+        "--sync",
+        "--local_rank",
+        "0",
+        "--cache",
+        "--evolve",
+        "--resume",
+        "--freeze",
+        "1",
+        "2",
+        "--weights=",
+    ]
+    given = utils.options.parse(utils.TrainOptions, utils.cli.parse(utils.TrainOptions, words))
+    assert given == {
+        "batch_size": 4,
+        "imgsz": 96,
+        "sync_bn": True,
+        "cache": "ram",
+        "evolve": 300,
+        "resume": "latest",
+        "freeze": (1, 2),
+        "weights": "",
+    }
+
+
+def test_a_missing_libgl_gets_one_line():
+    Path("cv2.py").write_text("raise ImportError('libGL.so.1: cannot open shared object file')")
+    (line,) = command(status=1, env={"PYTHONPATH": str(Path.cwd())}, popen={}).splitlines()
+    assert "apt-get install libgl1" in line
+
+
+def test_the_option_reference_is_current():
+    page = (ROOT / "docs" / "options.md").read_text()
+    for kind in (
+        utils.TrainOptions,
+        utils.config.ValOptions,
+        utils.config.DetectOptions,
+        utils.config.ExportOptions,
+        utils.Hyp,
+    ):
+        assert utils.cli.reference(kind, flags=kind is not utils.Hyp) in page, "run: python docs/write_options.py"
