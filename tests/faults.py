@@ -54,6 +54,10 @@ def bug(patch, at):
     before_each_step(patch, lambda _step, number, _batches: number == at and [][0])
 
 
+def bug_beside_a_stall(patch, at):
+    pause(patch, at, 600) if os.environ["RANK"] == "0" else bug(patch, at)
+
+
 def glitch(patch, at, where="forward", factor="nan", steps=1):
     """A wrong value in some steps, which a replay does not meet: broken hardware."""
 

@@ -1,7 +1,6 @@
 """Several real processes."""
 
 import json
-import os
 import random
 import shutil
 import signal
@@ -178,11 +177,9 @@ def test_a_bug_on_one_rank_is_shown_once_with_its_rank_and_ends_all(tiny):
 
 
 def test_a_rank_that_is_busy_is_ended_too(tiny):
-    first, second = start_ranks(2, "faults.py", fault(kind="pause", rank=0, at=1, seconds=600), **tiny, workers=1)
-    wait_for(Path("paused").exists)
-    os.kill(descendants(second.pid)[0], signal.SIGKILL)
-    assert "[rank 1 on" in finish(second, 1) and "Error" not in finish(first, 1)
-    assert "loader worker died" in status_of(RUN)["reason"]
+    first, second = start_ranks(2, "faults.py", fault(kind="bug_beside_a_stall", at=1), **tiny)
+    assert "[rank 1 on" in finish(second, None) and "Error" not in finish(first, 1)
+    assert "IndexError" in status_of(RUN)["reason"]
 
 
 def test_a_batch_that_does_not_divide_is_refused_and_one_that_was_not_given_is_rounded(tiny):

@@ -250,6 +250,7 @@ def test_hyp_files_combine_with_their_base_and_the_flags():
         Path("own.yaml").write_text(content)
         return utils.hyp.load_hyp(utils.TrainOptions(hyp="own.yaml", **options))[0]
 
+    assert load("base: scratch-low") == utils.Hyp()
     assert load("lr0: 1e-3") == utils.Hyp(lr0=0.001)
     assert load("base: hyp.scratch-high.yaml\nobj: 2") == utils.Hyp(
         lrf=0.1, cls=0.3, obj=2, scale=0.9, mixup=0.1, copy_paste=0.1

@@ -218,7 +218,9 @@ def _first_failure(world: World, error: BaseException) -> Failure:
         message = "another rank has died or cannot be reached. Go on with --resume."
     own = own or Failure()
     # The ranks agree to stop or to give up, so that is no one rank's doing.
-    claim = json.dumps([f"[{world.name}] {message}" if own.state == "failed" else message, own.status, own.state])
+    claim = json.dumps(
+        [f"[{world.name}] {message}" if own.state == "failed" else message, own.status, own.state, world.rank]
+    )
     first = claim
     with suppress(RuntimeError):  # the store's host may be what died
         first = world.store.compare_set("failure", "", claim).decode()
@@ -229,7 +231,7 @@ def _first_failure(world: World, error: BaseException) -> Failure:
 
 
 def _published(claim: str | bytes) -> Failure:
-    message, status, state = json.loads(claim)
+    message, status, state, _rank = json.loads(claim)
     failure = Failure(message)
     failure.status, failure.state, failure.shown = status, state, True
     return failure

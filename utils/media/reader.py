@@ -21,6 +21,7 @@ BATCH_SIZE = 8
 USUAL_RATE = 30.0  # frames a second, where a video gives no hint at all
 RECONNECT_DELAYS = (0.5, 1, 2, 4)
 _STREAM_TIMEOUT_MS = 10_000
+_set_log_level = getattr(cv2.utils, "logging", cv2).setLogLevel  # it moved during OpenCV 4
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Reader:
     def __enter__(self) -> "Reader":
         # FFmpeg and OpenCV would log a stream's address, with its password.
         os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")
-        self._log_level = cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)
+        self._log_level = _set_log_level(0)
         for thread in self._threads:
             thread.start()
         return self
@@ -58,7 +59,7 @@ class Reader:
         self._closed.set()
         for thread in self._threads:
             thread.join()
-        cv2.utils.logging.setLogLevel(self._log_level)
+        _set_log_level(self._log_level)
 
     def batches(self, should_stop: Callable[[], bool]) -> Iterator[list[Frame]]:
         """Files come in full batches. A stream's frames do not wait for company. A source's failure comes last."""
