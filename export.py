@@ -1,6 +1,7 @@
 """Write a detector as ONNX, and check the file against the model."""
 
 import copy
+import os
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +34,7 @@ def check(path: Path, deployed: models.onnx_file.Deployed, shapes: list[tuple[in
 
 
 def run(**options: Any) -> Path:
-    """Export. The options are the flags' names. Returns the ONNX file, which is beside the weights."""
+    """Export. The options are the flags' names. Returns the ONNX file, beside the weights where it can be."""
     config = utils.config.ExportOptions(**utils.options.parse(utils.config.ExportOptions, options))
     device = utils.hardware.select_device(config.device or "cpu")
     model = models.read_weights(config.weights, config.cfg).fused()
@@ -44,6 +45,8 @@ def run(**options: Any) -> Path:
     ).eval()
 
     path = Path(config.weights).expanduser().with_suffix(".onnx")
+    if not os.access(path.parent, os.W_OK):
+        path = Path(path.name)
     # Only a file that has passed the check gets the name, and may replace an earlier export.
     draft = path.with_name(f".{path.name}.draft")
     try:

@@ -7,7 +7,13 @@ import common
 
 from boxwright import train, utils, val
 
-OPTIONS = {"data": common.SHARED / "data" / "bccd", "cfg": "yolov5n.yaml", "imgsz": 96, "epochs": 4, "batch_size": 8}
+OPTIONS = {
+    "data": common.SHARED / "data" / "bccd",
+    "weights": common.SHARED / "weights" / "yolov5n.pt",
+    "imgsz": 128,
+    "epochs": 4,
+    "batch_size": 8,
+}
 SEEDS = (101, 102, 103)
 
 

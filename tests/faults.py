@@ -85,6 +85,10 @@ def overflow(patch, at):
     before_each_step(patch, arm)
 
 
+def scarce_memory(patch, free):
+    patch(utils.hardware, "available_memory", lambda: free)
+
+
 def record(patch, file):
     """Keep each step's samples, loss and unclipped gradient, and count its all-reduces."""
     original, steps = Step.__call__, []

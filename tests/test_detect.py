@@ -90,7 +90,9 @@ def test_filters_and_formats(weights, photo):
         and len(labels(max_det=1)) == 1
     )
     np.testing.assert_allclose(utils.boxes.to_centres(labels(save_format=1)[:, 1:]), everything[:, 1:], atol=1e-5)
-    assert len(labels(agnostic_nms=True)) < len(everything) < len(labels(augment=True))
+    assert (
+        len(labels(agnostic_nms=True, iou=0)) <= len(everything) < len(labels(iou=1)) < len(labels(iou=1, augment=True))
+    )
     assert listed("runs/detect/exp") == ["labels/classes.txt", f"labels/{photo.stem}.txt"]
     looks = [{}, {"hide_labels": True}, {"hide_conf": True}, {"line_thickness": 4}]
     assert (

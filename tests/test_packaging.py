@@ -36,7 +36,7 @@ def test_imports_run_one_way_and_never_by_a_bare_name():
 
 
 def test_every_subpackage_is_listed():
-    listed = set(re.findall(r'"boxwright\.([\w.]+)",', (ROOT / "pyproject.toml").read_text()))
+    listed = set(re.findall(r'(?m)^ +"boxwright\.([\w.]+)",', (ROOT / "pyproject.toml").read_text()))
     assert listed == {".".join(path.relative_to(ROOT).parts[:-1]) for path in SOURCES} - {""} | {"data", "hyps"}
 
 

@@ -189,5 +189,10 @@ def test_a_batch_that_does_not_divide_is_refused_and_one_that_was_not_given_is_r
     assert last("runs/train/rounded")["training"]["options"]["batch_size"] == 9
 
 
+def test_the_memory_probe_takes_the_smallest_answer(tiny):
+    on_ranks(2, "faults.py", env=fault(kind="scarce_memory", rank=1, free=12_000_000), **tiny | {"batch_size": -1})
+    assert 2 <= last(RUN)["training"]["options"]["batch_size"] < 24
+
+
 def test_bare_srun_is_refused(tiny):
     assert "torchrun" in command(status=2, env={"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "0"}, **tiny)

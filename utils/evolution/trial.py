@@ -20,7 +20,8 @@ from .history import Job, Result
 from .pruning import Curve
 
 Train = Callable[[TrainOptions, World, Callable[[dict[str, float | None], Path], None], processes.Stop], Path]
-_PRELOADED = ["torch", "torchvision", "cv2", "boxwright.train"]
+# Not our own package: the server does not have the path of a checkout, and could find another release.
+_PRELOADED = ["torch", "torchvision", "cv2", "yaml", "filelock", "urllib.request"]
 
 
 class Trial:

@@ -23,10 +23,9 @@ _RECENT_IMAGES_MEMORY = 0.25  # of what is available, for the partners of uncach
 def open_dataset(config: TrainOptions, world: World, saved: dict[str, Any] | None = None) -> data.Dataset:
     """The dataset of a run. With --check, one that training would refuse is opened too, so that it can be shown."""
     also = () if config.evolve else ("test",)
+    trust = config.trust_index or world.local_rank > 0  # the node's first rank has just checked the files
     dataset = world.in_turn(
-        lambda: data.load_dataset(
-            config.data, NEEDED, also=also, single_class=config.single_cls, trust_index=config.trust_index
-        )
+        lambda: data.load_dataset(config.data, NEEDED, also=also, single_class=config.single_cls, trust_index=trust)
     )
     if not config.check or not dataset.splits["train"].index.boxes.size or not len(dataset.splits["val"]):
         dataset.check(NEEDED, config.skip_bad)

@@ -109,7 +109,7 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     long side is touched twice in all, which halves the work. It needs fp32.
     """
     tall = matrices.shape[1] > matrices.shape[2]
-    x = matrices.mT if tall else matrices
+    x: Tensor = matrices.mT if tall else matrices
     x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
     (a, b, c), gram = _NEWTON_SCHULZ, x @ x.mT
     factors: list[Tensor] = []

@@ -162,12 +162,14 @@ class RunFolder:
 
     def _fail(self, failure: Failure) -> None:
         """A command that is refused at its start leaves no empty folder, and does not touch a run that was there."""
-        is_new = self.world.is_main and {path.name for path in self.path.iterdir()} <= {".lock"}
-        if self.started or (is_new and self.world.size > 1):  # torchrun hides the exit status
-            self.set_status(failure.state, str(failure))
-        elif is_new:
+        if not self.world.is_main or (not self.started and (self.saved or (self.path / "status.json").exists())):
+            return
+        # torchrun hides the exit status, so there even a refusal needs its status.json.
+        if self.world.size == 1 and {path.name for path in self.path.iterdir()} <= {".lock"}:
             (self.path / ".lock").unlink(missing_ok=True)
             self.path.rmdir()
+        else:
+            self.set_status(failure.state, str(failure))
 
 
 @contextmanager
