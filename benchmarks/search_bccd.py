@@ -10,7 +10,7 @@ from boxwright import train, utils, val
 OPTIONS = {
     "data": common.SHARED / "data" / "bccd",
     "weights": common.SHARED / "weights" / "yolov5n.pt",
-    "imgsz": 128,
+    "imgsz": 96,
     "epochs": 4,
     "batch_size": 8,
 }

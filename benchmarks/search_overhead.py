@@ -4,7 +4,6 @@ import statistics
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import common
 from helpers import flags
@@ -37,14 +36,7 @@ def training_seconds():
 if __name__ == "__main__":
     with common.scratch():
         training = training_seconds()
-        Path("whole.yaml").write_text(
-            (common.ROOT / "hyps" / "search-space.yaml").read_text().replace("stop_early: true", "stop_early: false")
-        )
-        command = [
-            sys.executable,
-            common.ROOT / "train.py",
-            *flags(**OPTIONS, evolve=TRIALS, search_space="whole.yaml"),
-        ]
+        command = [sys.executable, common.ROOT / "train.py", *flags(**OPTIONS, evolve=TRIALS)]
         process, started, ends = subprocess.Popen(command, stdout=subprocess.PIPE, text=True), time.perf_counter(), []
         with common.watching(process.pid) as samples:
             while len(ends) < TRIALS:

@@ -14,7 +14,7 @@ from boxwright.utils.evolution.history import History, Result
 FULL, THIRD = 300 * EPOCHS, 100 * EPOCHS
 
 
-def ours(objective, seed, budget, stop_early=True):
+def ours(objective, seed, budget, stop_early=False):
     """The product's own planning, with its retrainings paid from the budget."""
     space, history = dataclasses.replace(SPACE, stop_early=stop_early), History(Path())
     history.target = 1
@@ -86,8 +86,8 @@ METHODS = {
     "random": ("random search", FULL, random_search),
     "yolov5": ("YOLOv5 7.0's method", FULL, yolov5),
     "tpe": ("Optuna, TPE with successive halving", THIRD, tpe),
-    "whole": ("ours, no early stopping", THIRD, lambda *arguments: ours(*arguments, stop_early=False)),
     "ours": ("ours", THIRD, ours),
+    "early": ("ours, with `stop_early`", THIRD, lambda *arguments: ours(*arguments, stop_early=True)),
 }
 
 if __name__ == "__main__":

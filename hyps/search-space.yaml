@@ -1,8 +1,8 @@
 # What --evolve may change. To change that, copy this file and give it as --search-space.
 format: 1
 
-# Stop a trial that is clearly behind the others at the same epoch.
-stop_early: true
+# Stop a trial that is behind the others at the same epoch. It saves epochs, but drops recipes that start slowly.
+stop_early: false
 
 # Any hyp key that takes a fraction can be a gene. With `log`, steps are ratios. A range grows to include your own
 # value, and a gene that cannot act on the model or the run is left out.

@@ -98,8 +98,9 @@ def test_sigkill_takes_the_children_along_and_the_cut_off_trial_is_run_again(tin
 
 
 def test_two_ranks_share_a_search_that_ends_with_retrainings(tiny):
-    output, other = on_ranks(2, **tiny, evolve=20, fraction=0.5)
-    assert {row["status"] for row in check_trials(20)} <= {"finished", "stopped_early"} and not other
+    put("own.yaml", "stop_early: true\ngenes: {lr0: {low: 0.001, high: 0.1, log: true}, scale: {low: 0, high: 0.9}}")
+    output, other = on_ranks(2, **tiny, evolve=20, fraction=0.5, search_space="own.yaml")
+    assert {row["status"] for row in check_trials(20)} == {"finished", "stopped_early"} and not other
     assert len(rows(SEARCH / "confirm.csv")) == 9 and "3 fresh seeds" in output
 
 

@@ -95,7 +95,7 @@ def load_space(config: TrainOptions, recipe: Recipe, head: str, class_count: int
             raise InputError("none of its genes acts on this model and run", "Add some that do, such as lr0.")
         return Space(
             {name: span for name, span in ranges.items() if name not in idle},
-            options.checked("stop_early", content.get("stop_early", True), bool),
+            options.checked("stop_early", content.get("stop_early", False), bool),
         )
 
 
