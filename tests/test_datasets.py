@@ -4,6 +4,7 @@ import json
 import os
 import random
 import shutil
+import threading
 import time
 import unicodedata
 from pathlib import Path
@@ -15,7 +16,7 @@ from layouts import EXPECTED, content, load, put, put_image
 
 from boxwright import train, utils
 from boxwright.utils import data
-from boxwright.utils.data import scan
+from boxwright.utils.data import overlap, scan
 
 FORMATS = [layouts.yolo, layouts.coco, layouts.voc, layouts.darknet]
 LABEL = Path("set/labels/train/b.txt")
@@ -260,8 +261,17 @@ def test_the_cache_is_used_and_notices_every_change(monkeypatch):
 
 def test_a_scan_in_processes_gives_the_same_index(monkeypatch):
     monkeypatch.setattr(scan, "PROCESSES_FROM", 0)
-    monkeypatch.setattr(scan, "CHUNK", 1)
+    monkeypatch.setattr(overlap, "CHUNK", 1)
     assert content(load(layouts.coco())) == EXPECTED
+
+
+def test_slow_reads_overlap_and_keep_their_order():
+    def read(number):
+        time.sleep(0.002)
+        return number, threading.get_ident()
+
+    numbers, threads = zip(*overlap.overlapped(read, list(range(50))), strict=True)
+    assert numbers == tuple(range(50)) and len(set(threads)) > 2
 
 
 def test_the_image_cache_falls_back_and_evicts_the_least_recently_used(monkeypatch, capsys):

@@ -6,6 +6,7 @@ An image is an RGB uint8 array of (height, width, 3), upright by its EXIF orient
 import io
 import math
 import os
+import struct
 import zlib
 from contextlib import suppress
 from dataclasses import dataclass
@@ -29,6 +30,8 @@ GREY = 114
 
 _JPEG_START, _JPEG_END, _PNG_END = b"\xff\xd8", b"\xff\xd9", b"IEND\xaeB`\x82"
 _REDUCED = {8: cv2.IMREAD_REDUCED_COLOR_8, 4: cv2.IMREAD_REDUCED_COLOR_4, 2: cv2.IMREAD_REDUCED_COLOR_2}
+_FRAME_MARKERS = (0xFFC0, 0xFFC2)  # baseline and progressive
+_IDLE_MARKERS = (0xFFE0, 0xFFE2, 0xFFFE, 0xFFDB, 0xFFC4, 0xFFDD)  # JFIF, colour profile, comment and tables
 _SAMPLE_BYTES = 4096
 _ORIENTATION = 0x0112
 _REPLACE = "Replace or remove the file."
@@ -45,15 +48,16 @@ class Header:
 def inspect(path: str) -> Header:
     """Read an image's header. Its pixels are decoded only if the file does not end as its format should."""
     try:
-        with open(path, "rb") as file:
-            image = _open(file, path)
-            size, turned = _upright_size(image)
-            deep = ";16" in str(image.tile)
-            byte_count = os.fstat(file.fileno()).st_size
-            file.seek(0)
+        with open(path, "rb", buffering=_SAMPLE_BYTES) as file:
             ends = file.read(_SAMPLE_BYTES)
-            file.seek(max(byte_count - _SAMPLE_BYTES, len(ends)))
-            ends += file.read()
+            size, turned, deep = _plain_jpeg_size(ends), False, False
+            if size is None:
+                image = _open(file, path)
+                (size, turned), deep = _upright_size(image), ";16" in str(image.tile)
+            byte_count = file.seek(0, os.SEEK_END)
+            if byte_count > len(ends):
+                file.seek(max(byte_count - _SAMPLE_BYTES, len(ends)))
+                ends += file.read()
     except OSError as error:
         raise InputError(f"cannot be read: {error.strerror}", _REPLACE, path) from None
     digest = (byte_count & 0xFFFFFFFF) << 32 | zlib.crc32(ends)
@@ -178,6 +182,19 @@ def _open(file: io.BufferedIOBase, path: str | Path) -> ImageFile.ImageFile:
     if image.width * image.height > MAX_PIXELS:
         raise too_large
     return image
+
+
+def _plain_jpeg_size(start: bytes) -> Size | None:
+    """The size of an ordinary JPEG that has no EXIF, from its first bytes. Pillow would take half of a scan's time."""
+    at = 2
+    while start.startswith(_JPEG_START) and at + 9 <= len(start):
+        marker, length, bits, height, width = struct.unpack_from(">HHBHH", start, at)
+        if marker in _FRAME_MARKERS and bits == 8 and 0 < width * height <= MAX_PIXELS:
+            return width, height
+        if marker not in _IDLE_MARKERS:
+            break
+        at += 2 + length
+    return None
 
 
 def _upright_size(image: Image.Image) -> tuple[Size, bool]:

@@ -1,5 +1,6 @@
 """Signals and child processes."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -52,6 +53,7 @@ def become_child() -> None:
     """Leave signals to the parent, which must checkpoint before its helpers go, and die when the parent does."""
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+    gc.freeze()  # a collection would touch, and so copy, every object that a fork shares
     parent = multiprocessing.parent_process()
     assert parent is not None
 

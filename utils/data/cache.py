@@ -16,6 +16,7 @@ import numpy as np
 from .. import files, options
 from ..boxes import Array
 from ..errors import InputError
+from .overlap import chunked, overlapped
 
 LIMIT_VARIABLE = "BOXWRIGHT_CACHE_LIMIT_GB"
 KINDS = ("index", "images")  # the folders whose entries may be evicted
@@ -46,14 +47,17 @@ def key(*parts: object) -> str:
 def stamp(paths: Iterable[str]) -> str:
     """A key that changes when any of these files does. ctime catches an edit that keeps size and mtime."""
     digest = hashlib.blake2b(digest_size=10)
-    for path in paths:
-        digest.update(os.fsencode(path))
-        try:
-            status = os.stat(path)
-        except (OSError, ValueError):
-            continue
-        digest.update(b"%d %d %d" % (status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    for chunk in chunked(paths):
+        digest.update(os.fsencode("".join(overlapped(_status, chunk))))
     return digest.hexdigest()
+
+
+def _status(path: str) -> str:
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return f"{path}\n"
+    return f"{path} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}\n"
 
 
 def obtain(path: Path, is_whole: Callable[[Path], bool], build: Callable[[], None]) -> Path:

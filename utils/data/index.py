@@ -147,15 +147,13 @@ class _Builder:
         columns["digests"].append(record.digest)
         columns["name_hashes"].frombytes(hashlib.blake2b(os.fsencode(name), digest_size=4).digest())
         self.label_suffixes.add(record.entry.label.rpartition(".")[2].lower())
-        for box in record.boxes:
-            if self.names.setdefault(box.name, len(self.names)) >= MAX_CLASSES:
-                raise InputError(
-                    f"more than the limit of {MAX_CLASSES:,} classes", "Merge classes.", record.entry.label
-                )
-            columns["boxes"].extend(box[1:5])
-            columns["classes"].append(self.names[box.name])
-            columns["flags"].append(box.flag)
-            columns["areas"].append(box.area)
+        for name, *corners, flag, area in record.boxes:
+            if (number := self.names.setdefault(name, len(self.names))) >= MAX_CLASSES:
+                raise InputError(f"more than the limit of {MAX_CLASSES:,} classes", "Merge some.", record.entry.label)
+            columns["boxes"].extend(corners)
+            columns["classes"].append(number)
+            columns["flags"].append(flag)
+            columns["areas"].append(area)
         columns["box_starts"].append(len(columns["classes"]))
 
     def write(self, file: Path, coco_files: list[coco.Annotations]) -> None:

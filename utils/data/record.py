@@ -64,6 +64,10 @@ class Box(NamedTuple):
     line: int = 0
 
 
+# A box that has been checked, without its line. A plain tuple passes between processes several times faster.
+Kept = tuple[str, float, float, float, float, int, float]
+
+
 class Entry(NamedTuple):
     """An image that a split lists, with its label file, and with its boxes if that file serves many images."""
 
@@ -81,7 +85,7 @@ class Record:
     entry: Entry
     size: Size = (0, 0)
     digest: int = 0
-    boxes: list[Box] = field(default_factory=list)
+    boxes: list[Kept] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
 
     @property

@@ -1,12 +1,11 @@
 """Reading every image's header and labels, in parallel, and putting the boxes in order."""
 
-import itertools
 import math
 import multiprocessing
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 
 from .. import hardware, images, processes
@@ -14,18 +13,16 @@ from ..errors import Failure, InputError, suggest
 from ..images import Size
 from . import paths
 from .formats import voc, yolo
-from .record import UNUSABLE, Box, Entry, Finding, Record
+from .overlap import chunked, overlapped
+from .record import UNUSABLE, Box, Entry, Finding, Kept, Record
 
-CHUNK = 512
 PROCESSES_FROM = 5000  # fewer images are read before a process pool would have started
-READS_AT_ONCE = 16  # in each process, because a network disk takes milliseconds a file
 _MAX_PROCESSES = 16
 
 
 def records(items: Iterable[Entry | Finding], count: int, names: Sequence[str] | None) -> Iterator[Record | Finding]:
     """The record of each entry, in order, with a bounded number in flight. Findings pass through."""
-    stream = iter(items)
-    chunks = iter(lambda: list(itertools.islice(stream, CHUNK)), [])
+    chunks = chunked(items)
     if count < PROCESSES_FROM or multiprocessing.current_process().daemon:
         for chunk in chunks:
             yield from _read_chunk(chunk, names)
@@ -47,16 +44,11 @@ def records(items: Iterable[Entry | Finding], count: int, names: Sequence[str] |
 def _read_chunk(chunk: list[Entry | Finding], names: Sequence[str] | None) -> list[Record | Finding]:
     known = None if names is None else frozenset(names)
 
-    def read_part(start: int) -> list[Record | Finding]:
-        return [_read(item, names, known) if isinstance(item, Entry) else item for item in chunk[start : start + step]]
-
-    step = math.ceil(len(chunk) / READS_AT_ONCE)
-    with ThreadPoolExecutor(READS_AT_ONCE) as threads:
-        return [item for part in threads.map(read_part, range(0, len(chunk), step)) for item in part]
+    return overlapped(lambda item: _read(item, names, known) if isinstance(item, Entry) else item, chunk)
 
 
 def _read(entry: Entry, names: Sequence[str] | None, known: frozenset[str] | None) -> Record:
-    record = Record(entry._replace(boxes=None))
+    record = Record(entry if entry.boxes is None else entry._replace(boxes=None))
     try:
         header = images.inspect(entry.image)
     except InputError as error:
@@ -103,11 +95,11 @@ def _check_pixel_boxes(record: Record, boxes: list[Box], stated: Size, known: fr
             )
 
 
-def _cleaned(record: Record, boxes: list[Box]) -> list[Box]:
+def _cleaned(record: Record, boxes: list[Box]) -> list[Kept]:
     """Clip boxes, and drop the empty and the repeated. Hundredths of a pixel make all formats agree."""
     width, height = record.size
     image = os.path.basename(record.entry.image) if record.entry.id else ""
-    kept: dict[tuple[object, ...], Box] = {}
+    kept: dict[tuple[object, ...], Kept] = {}
     for name, x1, y1, x2, y2, flag, area, line in boxes:
         if x1 > x2 or y1 > y2:
             (x1, x2), (y1, y2) = sorted((x1, x2)), sorted((y1, y2))
@@ -123,7 +115,7 @@ def _cleaned(record: Record, boxes: list[Box]) -> list[Box]:
         elif (key := (name, x1, y1, x2, y2, flag)) in kept:
             record.note("repeated", line, image)
         else:
-            kept[key] = Box(name, x1, y1, x2, y2, flag, (x2 - x1) * (y2 - y1) if math.isnan(area) else area)
+            kept[key] = (*key, (x2 - x1) * (y2 - y1) if math.isnan(area) else area)
             if outside:
                 record.note("clipped", line, image)
     return list(kept.values())
