@@ -79,9 +79,10 @@ class ModelSpec:
                 raise utils.InputError(
                     f"layer {number} takes its input from {list(sources)}", "Name earlier layers only.", line=line
                 )
-        for name in (self.activation, *(name for layer in self.layers for name in layer.activations.values())):
+        named = [(name, layer.line) for layer in self.layers for name in layer.activations.values()]
+        for name, line in [(self.activation, 0), *named]:
             if (key := name.partition(" ")[0]) not in ACTIVATIONS:
-                raise utils.InputError(f"unknown activation '{key}'", utils.suggest(key, ACTIVATIONS))
+                raise utils.InputError(f"unknown activation '{key}'", utils.suggest(key, ACTIVATIONS), line=line)
 
     def with_head(self, **changes: Any) -> "ModelSpec":
         return dataclasses.replace(self, head=dataclasses.replace(self.head, **changes))

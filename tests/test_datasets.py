@@ -337,6 +337,19 @@ def test_bad_coco_is_refused(old, new, message):
     assert message in refusal()
 
 
+def test_coco_ids_may_have_a_point():
+    layouts.coco()
+    edit(TRAIN_JSON, '"category_id": 3,', '"category_id": 3.0,')
+    assert content(load("set")) == EXPECTED
+
+
+def test_both_spellings_of_an_accent_are_one_class():
+    layouts.voc()
+    for stem, form in (("a", "NFC"), ("d", "NFD")):
+        edit(f"set/Annotations/{stem}.xml", "cat", unicodedata.normalize(form, "café"))
+    assert load("set").names == ("café", "dog")
+
+
 def test_voc_as_tools_write_it(capsys):
     layouts.voc()
     part = "<part><name>ear</name><bndbox><xmin>1</xmin><ymin>1</ymin><xmax>5</xmax><ymax>5</ymax></bndbox></part>"

@@ -1,5 +1,6 @@
 """Reading the text and yaml files that users write."""
 
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,11 @@ class Sequence(list[Any]):
     def __init__(self) -> None:
         super().__init__()
         self.lines: list[int] = []
+
+
+def normal(name: str) -> str:
+    """One spelling of a name: macOS and Windows write an accented letter with different code points."""
+    return unicodedata.normalize("NFC", name)
 
 
 def read_bytes(path: str | Path, limit: int) -> bytes:

@@ -175,10 +175,10 @@ def _names(cfg: Path, count: int) -> tuple[str, ...]:
 def _sections(path: Path) -> list[Section]:
     sections: list[Section] = []
     for number, whole in utils.text.read_lines(path, utils.text.MAX_YAML_BYTES):
-        line = re.split("[#;]", whole)[0].strip()
+        line = re.split("[#;]", whole)[0].strip().lower()
         key, equals, value = (part.strip() for part in line.partition("="))
         if line.startswith("[") and line.endswith("]"):
-            sections.append(Section(line[1:-1].strip().lower(), number))
+            sections.append(Section(line[1:-1].strip(), number))
         elif equals and sections:
             sections[-1].values.setdefault(key, (value, number))  # the first one counts in Darknet too
         elif line:

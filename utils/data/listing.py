@@ -3,7 +3,6 @@
 import functools
 import os
 import re
-import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -44,18 +43,13 @@ def label_files(image_folder: str | Path, suffixes: Sequence[str] = (".txt", ".x
     for folder in reversed(paths.label_folders(image_folder)):
         for name in reversed(paths.contents(folder)[0]):
             if name[-4:].lower() in suffixes:
-                found[_normal(name[:-4])] = folder, name
+                found[text.normal(name[:-4])] = folder, name
     return found
-
-
-def _normal(stem: str) -> str:
-    """macOS and Windows spell an accented letter with different code points."""
-    return unicodedata.normalize("NFC", stem)
 
 
 def _label_key(name: str, labels: dict[str, tuple[str, str]]) -> str | None:
     """`a.jpg` is labelled by `a.txt`, or as some tools have it, by `a.jpg.txt`."""
-    name = _normal(name)
+    name = text.normal(name)
     stem = name.rpartition(".")[0]
     return stem if stem in labels else name if name in labels else None
 
@@ -114,13 +108,13 @@ def _image_set(source: Path) -> Iterator[Entry | Finding]:
         for folder, names in paths.walk(str(root / top)):
             prefix = "".join(f"{part}/" for part in Path(folder).relative_to(root / top).parts)
             pictures |= {
-                _normal(prefix + name.rpartition(".")[0]): (folder, name)
+                text.normal(prefix + name.rpartition(".")[0]): (folder, name)
                 for name in names
                 if paths.suffix(name) in images.SUFFIXES
             }
     listed = []
     for number, line in text.read_lines(source):
-        stem = _normal(line.replace("\\", "/"))
+        stem = text.normal(line.replace("\\", "/"))
         if picture := pictures.get(stem) or pictures.get(stem.rpartition(".")[0]):
             listed.append(picture)
         else:

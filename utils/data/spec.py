@@ -221,4 +221,4 @@ def _names(content: text.Mapping, roots: Sequence[Path]) -> tuple[str, ...] | No
             "Make the two agree.",
             line=content.lines["nc"],
         )
-    return tuple(names)
+    return tuple(map(text.normal, names))

@@ -81,6 +81,9 @@ def _slim(item: dict[str, Any]) -> dict[str, Any]:
             item["bbox"] = [min(xs), min(ys), max(xs) - min(xs), max(ys) - min(ys)]
         except (KeyError, TypeError, ValueError):
             item["bbox"] = None
+    for key in ("id", "image_id", "category_id"):
+        if isinstance(item.get(key), float) and item[key].is_integer():  # as data frames export them
+            item[key] = int(item[key])
     return {key: value for key, value in item.items() if key in _USED_KEYS}
 
 
@@ -122,7 +125,11 @@ def _convert(content: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     )
     used = set(rows[owners < len(images), 0].tolist())
     described = [
-        {"id": item["id"], "name": item["name"], "is_parent": at not in used and _has_children(item, categories)}
+        {
+            "id": item["id"],
+            "name": text.normal(item["name"]),
+            "is_parent": at not in used and _has_children(item, categories),
+        }
         for at, item in enumerate(categories)
     ]
     return {"categories": described, "strays": strays}, {

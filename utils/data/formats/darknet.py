@@ -28,4 +28,4 @@ def read_data(path: Path) -> text.Mapping:
 
 def read_names(path: Path) -> tuple[str, ...]:
     """Class names, one a line."""
-    return tuple(line for _, line in text.read_lines(path, text.MAX_YAML_BYTES))
+    return tuple(text.normal(line) for _, line in text.read_lines(path, text.MAX_YAML_BYTES))

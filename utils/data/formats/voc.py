@@ -21,7 +21,7 @@ def read(record: Record) -> tuple[list[Box], Size]:
     boxes = []
     for element in root.iter("object"):
         line = int(element.attrib["line"])
-        name = element.findtext("name", "").strip()
+        name = text.normal(element.findtext("name", "").strip())
         x1, y1, x2, y2 = corners = [_number(element, f"bndbox/{tag}") for tag in _CORNERS]
         if name and math.isfinite(sum(corners)):
             difficult = element.findtext("difficult", "").strip().lower() in ("1", "true")

@@ -34,7 +34,7 @@ def _box(record: Record, number: int, line: str, names: Sequence[str] | None) ->
         index, *values = map(float, words)
         name = _class_name(index, words[0], names)
     except ValueError:
-        name = " ".join(words[:-4])
+        name = text.normal(" ".join(words[:-4]))
         if name not in (names or ()) or not all(map(_is_number, words[-4:])):
             raise InputError(f"'{line[:60]}' is not a class's number or name followed by numbers", _ROW) from None
         values = list(map(float, words[-4:]))
