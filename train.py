@@ -68,7 +68,8 @@ def train(config: utils.TrainOptions, world: utils.World, on_epoch: OnEpoch | No
             raise
         except (MemoryError, RuntimeError) as error:
             if isinstance(utils.errors.as_failure(error), utils.errors.OutOfMemory):
-                raise training.out_of_memory(run.recipe.batch_size, world, folder.resume_command) from None
+                again = "start again with" if config.nosave and not folder.saved else folder.resume_command
+                raise training.out_of_memory(run.recipe.batch_size, world, again) from None
             raise
     return folder.path
 
@@ -189,8 +190,9 @@ def end_epoch(run: Run) -> dict[str, float | None]:
     is_kept = config.save_period > 0 and epoch % config.save_period == 0
     if is_validated or is_kept:
         run.ema.estimate_norms(batch.inputs(run.step.device) for batch in run.loader.batches(keys))
-        run.world.copy_from_main(run.ema.statistics)
-    metrics = validate(run)[0] if is_validated else None
+        # Statistics that were just estimated are pooled. Of running ones, rank 0's count.
+        run.world.blend(run.ema.statistics, 1 / run.world.size if recipe.norm_batches else run.world.is_main)
+    metrics = validate(run, model)[0] if is_validated else None
     if metrics and run.best.improve(metrics.fitness, epoch):
         run.folder.save_weights("best.pt", model.describe(), model.state_dict(), epoch)
     if is_kept:
@@ -205,14 +207,12 @@ def end_epoch(run: Run) -> dict[str, float | None]:
     return row
 
 
-def validate(run: Run) -> tuple[utils.evaluation.Metrics, models.Predictor]:
-    """Measure the averaged model."""
-
+def validate(run: Run, model: models.Detector) -> tuple[utils.evaluation.Metrics, models.Predictor]:
     def stopping() -> int:
         return run.world.relay("stop", run.stop.reason())
 
     cap = run.config.metric_cap
-    predictor = models.Predictor(run.ema.model, run.step.device, suppression=models.Suppression.for_metrics(cap))
+    predictor = models.Predictor(model, run.step.device, suppression=models.Suppression.for_metrics(cap))
     metrics = val.evaluate(predictor, run.val_loader, run.world, cap=cap, loss=run.step.loss, interrupt=stopping)
     if metrics is None:
         raise Stopped(stopping())
@@ -240,8 +240,7 @@ def finish(run: Run) -> None:
         return
     reason = f"no better fitness for --patience {config.patience}" if progress.epoch < run.recipe.epochs else ""
     report.lines.ending(progress.epoch, folder.seconds, reason, run.best.epoch)
-    run.ema.load_state_dict(run.world.decide(folder.best_weights))
-    metrics, predictor = validate(run)
+    metrics, predictor = validate(run, models.restore(run.world.decide(folder.read_best)))
     if run.world.is_main:
         val.write_reports(folder.path, metrics, predictor, run.val_loader.maker, pictures=not config.noplots)
         if not config.noplots:

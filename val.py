@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -118,12 +119,8 @@ def match_classes(own: Sequence[str], wanted: Sequence[str], single_class: bool)
     """The dataset's number for each of the model's classes that it has."""
     if single_class:
         return dict.fromkeys(range(len(own)), 0)
-    numbers = models.match_names(own, wanted)
-    if (
-        not numbers
-        and len(own) == len(wanted)
-        and any(all(name.isdecimal() for name in names) for names in (own, wanted))
-    ):
+    numbers, numerals = models.match_names(own, wanted), list(map(str, range(len(own))))
+    if len(own) == len(wanted) and own != wanted and numerals in (list(own), list(wanted)):
         console.notice("one side's classes have numbers for names, so they are matched by number.")
         return {number: number for number in range(len(own))}
     if not numbers:
@@ -195,7 +192,10 @@ def run(**options: Any) -> dict[str, Any]:
         if not (source := config.data or predictor.network.data):
             raise utils.InputError("these weights do not say which dataset they were trained on", "Give --data.")
         single_class = config.single_cls or predictor.names == (data.SINGLE_CLASS,)
-        dataset = data.load_dataset(source, [task], single_class=single_class, trust_index=config.trust_index)
+        is_new = os.path.abspath(source) != predictor.network.data
+        dataset = data.load_dataset(
+            source, [task], single_class=single_class, trust_index=config.trust_index, is_new=is_new
+        )
         dataset.check([task], config.skip_bad)
         split = dataset.splits[task]
         predictor.rename(dataset.names, match_classes(predictor.names, dataset.names, single_class))

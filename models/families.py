@@ -10,7 +10,7 @@ from .spec import HeadSpec, ModelSpec, Scale, make_layer
 
 FORMAT = 1
 FOLDER = Path(__file__).resolve().parent
-_SIZED_NAME = re.compile(r"(.*?\d+)([nsmlx])(6?)(.*)")
+_SIZED_NAME = re.compile(r"(.*?\d+)([nsmlx])(6?)(u?(?:[-_.].*)?)")
 _KEYS = ("format", "base", "activation", "scales", "layers", "head")
 _HEAD_KEYS = ("kind", "from", "anchors", "separable")
 

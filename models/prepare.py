@@ -26,7 +26,7 @@ def prepare(config: utils.TrainOptions, hyp: utils.Hyp, dataset: utils.data.Data
         if source and isinstance(source.head, AnchorFreeHead) and spec.layers == source.spec.layers:
             # Its usual width follows the class count, and another width would lose the whole class branch.
             spec = spec.with_head(class_width=source.head.class_width)
-    if spec.name.endswith(".cfg"):
+    if spec.name.endswith(".cfg") and (config.cfg or weights.is_darknet(config.weights)):
         darknet.tell_unused(spec.name, len(dataset.names))
     if spec.head.kind == "anchor" and round(hyp.anchors):
         spec = spec.with_head(anchors=(), anchor_count=round(hyp.anchors))

@@ -18,6 +18,15 @@ from .predictor import Network, Predictor, Suppression
 from .spec import ModelSpec
 
 _LITTLE = 0.5  # of the parameters, below which a transfer is probably a mistake
+# Darknet and Pascal VOC have their own names for six of COCO's classes.
+_COCO_SPELLINGS = {
+    "motorbike": "motorcycle",
+    "aeroplane": "airplane",
+    "sofa": "couch",
+    "pottedplant": "potted plant",
+    "diningtable": "dining table",
+    "tvmonitor": "tv",
+}
 _RELEASES = {
     r"yolov5[nsmlx]6?\.pt": ("https://github.com/ultralytics/yolov5/releases/download/v7.0", "GPL-3.0"),
     r"(yolov5[nsmlx]6?u|yolov8[nsmlx]|yolo11[nsmlx])\.pt": (
@@ -125,11 +134,13 @@ def transfer(source: Detector, state: dict[str, Tensor], model: Detector) -> Non
 
 
 def match_names(names: Sequence[str], others: Sequence[str]) -> dict[int, int]:
-    """For each of `names` that is among `others`, its number there. Case counts only where it tells two apart."""
-    numbers = {name.casefold(): number for number, name in enumerate(others)} | {
-        name: number for number, name in enumerate(others)
-    }
-    found = {number: numbers.get(name, numbers.get(name.casefold())) for number, name in enumerate(names)}
+    """For each of `names` that is among `others`, its number there. Spelling counts only where it tells two apart."""
+
+    def plain(name: str) -> str:
+        return _COCO_SPELLINGS.get(name.casefold(), name.casefold())
+
+    numbers = {key(name): number for key in (plain, str) for number, name in enumerate(others)}
+    found = {number: numbers.get(name, numbers.get(plain(name))) for number, name in enumerate(names)}
     return {number: other for number, other in found.items() if other is not None}
 
 

@@ -478,3 +478,48 @@ def test_fuzzed_files_give_a_result_or_a_refusal(write, file):
             )
         except utils.InputError as error:
             assert "set" in str(error)
+
+
+def test_another_dataset_nearby_is_not_taken_for_this_one():
+    for decoy in (
+        layouts.darknet("data").parent,
+        layouts.write(".", "{split}/images/{stem}.jpg", "{split}/labels/{stem}.txt"),
+    ):
+        for label in decoy.glob("**/a.txt"):
+            put(label, "")
+    layouts.write("v2", "{split}/images/{stem}.jpg", "{split}/labels/{stem}.txt")
+    roboflow = put("v2/data.yaml", "train: ../train/images\nval: ../val/images\nnames: [cat, dog]")
+    assert content(load(layouts.darknet("new"))) == content(load(roboflow)) == EXPECTED
+
+
+def test_numbered_and_named_labels_need_a_list_of_names():
+    layouts.yolo().unlink()
+    put("set/annotations/instances_val.json", json.dumps(layouts.coco_json(layouts.BOXES["val"])))
+    assert "classes.txt" in refusal()
+    put("set/classes.txt", "cat\ndog")
+    assert content(load("set")) == EXPECTED
+
+
+def test_no_labelled_image_becomes_a_background():
+    layouts.write("set", "{split}/{stem}.jpg", "{split}/{stem}.xml")
+    Path("set/train/a.xml").rename("set/train/A.XML")
+    put("set/train/b.txt", "")
+    put("set/labelmap.txt", "# label:color\nbackground:0,0,0::\ndog:1,1,1::\ncat:2,2,2::")
+    put_image("set/train/runs/exp/train_batch0.jpg")
+    assert content(load("set")) == EXPECTED and load("set").names == ("dog", "cat")
+    Path("set/train/c.xml").rename("set/train/c.json")
+    assert "LabelMe" in refusal()
+
+
+def test_what_is_left_out_is_said(capsys):
+    edit(layouts.darknet("lists"), "valid =", "Validation =")
+    put("lists/obj/gone.txt", "0 0.5 0.5 0.1 0.1")
+    assert content(load("lists")) == EXPECTED and "gone.txt" in capsys.readouterr().out
+    layouts.yolo().unlink()
+    put_image("set/images/extra/e.jpg")
+    assert load("set") and "left out: images/extra" in capsys.readouterr().out
+
+
+def test_a_yaml_may_name_the_image_folders_of_a_coco_export():
+    layouts.write("set", "images/{split}/{stem}.jpg", "annotations/instances_{split}.json")
+    assert content(load(put("set/data.yaml", "name: pets\ntrain: images/train\nval: images/val"))) == EXPECTED

@@ -10,7 +10,7 @@ import layouts
 import numpy as np
 import pytest
 import yaml
-from helpers import command, finish, rows, serve, start, wait_for
+from helpers import command, file_server, finish, rows, serve, start, wait_for
 from PIL import Image
 
 from boxwright import detect, models, utils, val
@@ -250,3 +250,17 @@ def test_a_window_without_a_display_is_refused(weights, photo, monkeypatch):
         monkeypatch.delenv(name, raising=False)
     with pytest.raises(utils.InputError, match="needs a display"):
         detect.run(weights=weights, source=photo, view_img=True)
+
+
+def test_the_labels_of_a_linked_source_are_safe(weights, photo):
+    label = layouts.put(f"set/labels/{photo.stem}.txt", "0 0.5 0.5 0.1 0.1")
+    Path("set/images").symlink_to(photo.parent)
+    with pytest.raises(utils.InputError, match="inside the output folder"):
+        detect.run(weights=weights, source="set/images", project=".", name="set", exist_ok=True, save_txt=True)
+    assert label.exists()
+
+
+def test_the_address_of_an_image_gives_an_image(weights, photo):
+    with serve(file_server({"bus.jpg": photo.read_bytes()}, [])) as address:
+        (name,) = listed(detect.run(weights=weights, source=f"{address}/bus.jpg"))
+    assert name.endswith("bus.jpg")

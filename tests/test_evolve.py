@@ -122,7 +122,7 @@ def test_nodes_without_a_shared_folder_are_refused(tiny):
 
 def test_first_trials_that_fail_alike_stop_the_search_and_are_run_again(tiny):
     output = finish(start("faults.py", env=fault(kind="trials", by_seed={"all": "raise"}), **tiny, evolve=4), None)
-    assert "the first 3 trials all ended as 'failed'" in output and "ValueError: an injected bug" in output
+    assert "3 trials in a row ended as 'failed'" in output and "ValueError: an injected bug" in output
     command(resume=SEARCH, time=0)
     assert status_of(SEARCH) == {"state": "stopped", "trials": 0, "reason": "--time has run out"}
     command(resume=SEARCH)

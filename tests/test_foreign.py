@@ -358,3 +358,13 @@ def test_foreign_models_export_in_either_layout(shared, name, layout):
     original = models.load(name, imgsz=[128, 160])(photo, conf=0.02)
     assert exported.names == original.names
     np.testing.assert_allclose(exported.boxes, original.boxes, atol=0.05)
+
+
+def test_our_weights_of_a_darknet_model_need_no_cfg(one_step):
+    weights = train.run(**one_step | {"cfg": put("own.cfg", OWN_CFG)}) / "weights" / "best.pt"
+    Path("own.cfg").unlink()
+    assert rows(train.run(**one_step | {"cfg": ""}, weights=weights) / "results.csv")
+
+
+def test_darknets_spellings_of_cocos_classes_match():
+    assert models.match_names(["sofa", "Cat", "cat", "emu"], ["cat", "couch", "Cat"]) == {0: 1, 1: 2, 2: 0}

@@ -11,6 +11,7 @@ import pytest
 import torch
 from helpers import (
     HEADS,
+    ROOT,
     assert_same_run,
     command,
     descendants,
@@ -196,3 +197,12 @@ def test_the_memory_probe_takes_the_smallest_answer(tiny):
 
 def test_bare_srun_is_refused(tiny):
     assert "torchrun" in command(status=2, env={"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "0"}, **tiny)
+
+
+def test_ranks_can_train_twice_in_one_script(tiny, on_two):
+    script = Path("twice.py").absolute()
+    script.write_text(
+        f"import sys\nsys.path.insert(0, {str(ROOT)!r})\nfrom boxwright import train\n" + f"train.run(**{tiny!r})\n" * 2
+    )
+    on_ranks(2, script)
+    assert_same_run("runs/train/exp2", on_two)

@@ -241,3 +241,13 @@ def test_a_later_format_is_refused(uninterrupted):
     torch.save(last(uninterrupted) | {"format": 99}, "later.pt")
     with pytest.raises(utils.InputError, match="Upgrade"):
         models.load("later.pt")
+
+
+def test_a_stop_during_the_final_report_keeps_the_average(uninterrupted):
+    shutil.copytree(uninterrupted, RUN)
+    best = utils.training.checkpoint.load(RUN / "weights" / "best.pt")
+    best["model"]["layers.0.conv.weight"] += 1
+    utils.training.checkpoint.save(RUN / "weights" / "best.pt", best)
+    train.run(resume=True, time=0)
+    assert status_of(RUN)["state"] == "stopped"
+    assert_same_run(RUN, uninterrupted)

@@ -113,7 +113,10 @@ def test_opt_yaml_repeats_a_run_and_a_run_leaves_nothing_behind(tiny):
     )
     with pytest.raises(utils.InputError, match="must not write into it"):
         train.run(options=first / "opt.yaml", exist_ok=True)
-    assert yaml.safe_load((train.run(options=first / "opt.yaml", seed=6) / "opt.yaml").read_text())["seed"] == 6
+    changed = yaml.safe_load(
+        (train.run(options=first / "opt.yaml", seed=6, set="optimizer=SGD") / "opt.yaml").read_text()
+    )
+    assert (changed["seed"], changed["hyp"]["optimizer"]) == (6, "SGD")
 
 
 @pytest.fixture(scope="module")

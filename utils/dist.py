@@ -4,12 +4,15 @@ Decisions and objects travel over a gloo group with a long timeout, since a rank
 the dataset. Gradients travel over `World.group`, which is NCCL where every rank has a GPU of its own.
 """
 
+import functools
 import json
 import os
 import random
 import socket
 import threading
+import time
 import traceback
+import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -67,7 +70,11 @@ class World:
         """This rank's devices. There are several only in a world of 1."""
         named = hardware.select_devices(request)
         if self.size > 1 and named[0].type == "cuda":
-            named = named if request else [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+            named = (
+                named
+                if request not in ("", "cuda")
+                else [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+            )
             named = [named[self.local_rank % len(named)]]
         if named[0].type == "cuda":
             torch.cuda.set_device(named[0])
@@ -80,7 +87,9 @@ class World:
         places = self.gather((socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES"), str(device)))
         shared = device.type == "cuda" and len(set(places)) < self.size
         if shared:
-            console.warn("there are more ranks than GPUs, so they share GPUs over gloo, which is slow.")
+            console.warn(
+                "there are more ranks than GPUs that --device names, so they share GPUs over gloo, which is slow."
+            )
         use_nccl = device.type == "cuda" and not shared and distributed.is_nccl_available()
         self.group = distributed.new_group(backend="nccl" if use_nccl else "gloo")
 
@@ -90,11 +99,10 @@ class World:
             distributed.all_reduce(tensor, group=self.group)
         return tensor
 
-    def copy_from_main(self, vectors: Sequence[Tensor]) -> None:
-        """Give every rank the values that rank 0 has in these one-dimensional tensors."""
+    def blend(self, vectors: Sequence[Tensor], weight: float) -> None:
+        """Replace these one-dimensional tensors by their sum over the ranks, each rank's times its own weight."""
         if self.size > 1 and vectors:
-            joined = torch.cat(list(vectors))
-            distributed.broadcast(joined, src=0, group=self.group)
+            joined = self.sum(torch.cat(list(vectors)) * weight)
             torch._foreach_copy_(list(vectors), joined.split([len(vector) for vector in vectors]))
 
     def max(self, *values: int) -> list[int]:
@@ -192,13 +200,40 @@ def _initialise() -> World:
         raise InputError(
             f"WORLD_SIZE is set, but not {', '.join(missing)}", "Start with torchrun, or unset WORLD_SIZE."
         )
-    store, rank, size = next(rendezvous("env://", timeout=timedelta(minutes=30)))
-    # torchrun's store outlives a restart, and with it the last attempt's addresses and failure.
-    store = PrefixStore(f"boxwright/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    shared, rank, size = _rendezvous()
+    store = PrefixStore(_fresh_prefix(shared, rank, size), shared)
     distributed.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=LONG_WAIT)
     return World(
         rank, size, int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1)), store=store
     )
+
+
+@functools.cache
+def _rendezvous() -> tuple[Any, int, int]:
+    """Once a process, since rank 0 may host the store, and a second host would race the first for its port."""
+    return next(rendezvous("env://", timeout=timedelta(minutes=30)))
+
+
+def _fresh_prefix(store: Any, rank: int, size: int) -> str:
+    """Agree on keys that nobody has used. The store outlives restarts and runs, with their addresses and failures.
+
+    torchrun's restart count would not do: each node counts for itself. So every rank posts a new token, and rank 0
+    answers whatever tokens it finds, stale or not, until all have confirmed its own.
+    """
+    token = uuid.uuid4().hex
+    if rank:
+        store.set(f"boxwright/token/{rank}", token)
+        prefix: str = store.get(f"boxwright/answer/{token}").decode()
+        store.set(f"{prefix}/confirmed/{rank}", "")
+        return prefix
+    deadline = time.monotonic() + store.timeout.total_seconds()
+    while missing := [other for other in range(1, size) if not store.check([f"{token}/confirmed/{other}"])]:
+        for other in (other for other in missing if store.check([f"boxwright/token/{other}"])):
+            store.set(f"boxwright/answer/{store.get(f'boxwright/token/{other}').decode()}", token)
+        if time.monotonic() > deadline:
+            raise Failure(f"these ranks have not started: {console.listing(missing)}.")
+        time.sleep(0.02)
+    return token
 
 
 def _refuse_bare_srun() -> None:

@@ -1,11 +1,15 @@
 """The ways in which a command ends badly. Each has one message and an exit status, and shows no traceback."""
 
 import difflib
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from os import PathLike
 
 import torch
+
+# What torch's allocators, CUDA, cuBLAS and cuDNN say, in exceptions of no particular type.
+_NO_MEMORY = re.compile(r"can't allocate memory|not enough memory|out of memory|_ALLOC_FAILED")
 
 
 class Failure(Exception):
@@ -57,7 +61,7 @@ def as_failure(error: BaseException) -> Failure | None:
         return error
     if isinstance(error, KeyboardInterrupt):
         return Interrupted("stopped by SIGINT.")
-    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or _NO_MEMORY.search(str(error)):
         return OutOfMemory("memory ran out. Use a smaller --batch-size or --imgsz.")
     if isinstance(error, RuntimeError) and str(error).startswith(("DataLoader worker", "DataLoader timed out")):
         # torch raises this from a signal handler, so it can surface anywhere.

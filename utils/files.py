@@ -6,7 +6,7 @@ import itertools
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -91,19 +91,29 @@ def sha256(path: str | Path) -> str:
 
 def output_folder(project: str, name: str, exist_ok: bool) -> Path:
     """Create project/name, or the first free one of name2, name3... Two commands never get the same new folder."""
-    numbered = (Path(project, f"{name}{number}") for number in itertools.count(2))
-    for folder in itertools.chain([Path(project, name)], numbered):
-        try:
-            folder.expanduser().mkdir(parents=True, exist_ok=exist_ok)
+    first = Path(project, name).expanduser()
+    first.parent.mkdir(parents=True, exist_ok=True)
+    for folder in itertools.chain([first], (Path(f"{first}{number}") for number in itertools.count(2))):
+        with suppress(FileExistsError):
+            folder.mkdir(exist_ok=exist_ok)
             break
-        except FileExistsError:
-            continue
-    return folder.expanduser()
+    return folder
 
 
 def lock(path: Path) -> filelock.BaseFileLock:
     """A lock that the kernel holds, so that it ends with its process. A mere lock file would outlive SIGKILL."""
     return filelock.FileLock(path, fallback_to_soft=False, thread_local=False)
+
+
+def try_lock(held: filelock.BaseFileLock) -> bool:
+    """Whether a lock is ours now. Where the filesystem has none, this command is the only one."""
+    try:
+        held.acquire(timeout=0)
+    except TimeoutError:
+        return False
+    except (OSError, NotImplementedError):
+        pass
+    return True
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import dataclasses
 import re
 import struct
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -166,9 +167,10 @@ def _names(cfg: Path, count: int) -> tuple[str, ...]:
     """The names in a .names file beside the cfg, else COCO's for 80 classes, else numbers."""
     files = [str(file) for file in sorted(cfg.parent.glob("[!.]*.names"), key=lambda file: file.stem != cfg.stem)]
     for file in [*files, str(utils.files.PACKAGE / "data" / "coco.yaml")]:
-        if len(names := utils.data.load_names(file)) == count:
-            utils.console.notice(f"Darknet weights name no classes, so those of {Path(file).name} are taken.")
-            return names
+        with suppress(utils.InputError):  # it may belong to something else
+            if len(names := utils.data.load_names(file)) == count:
+                utils.console.notice(f"Darknet weights name no classes, so those of {Path(file).name} are taken.")
+                return names
     return tuple(map(str, range(count)))
 
 

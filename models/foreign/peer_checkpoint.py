@@ -24,6 +24,7 @@ _HARMLESS = re.compile(
     r"(models|utils|ultralytics|yolov5|torch\.nn\.modules)(\.[a-z_0-9]+)*\.([A-Z]\w*|v\d+\w+Loss)"
     r"|numpy(\._?core\.multiarray)?\.(scalar|_reconstruct|ndarray|dtype)|numpy\.dtypes\.\w+"
     r"|pathlib(\._local)?\.\w*Path|argparse\.Namespace|types\.SimpleNamespace|builtins\.range|torch\.torch_version\.TorchVersion"
+    r"|dill\._dill\._load_type"
 )
 
 # For each of our modules, what they call its children. A child that is not listed has the same name.
@@ -64,20 +65,25 @@ class _StandIn:
             vars(self).update(state)
 
 
+def _stand_ins(names: list[str]) -> list[Any]:
+    """Something inert for each name that a pickle calls, if all of them are known."""
+    classes = [name.rpartition(".")[2] for name in names]
+    for name in classes:
+        peer_yaml.refuse_other_task(name)
+    if unknown := [name for name in names if not _HARMLESS.fullmatch(name)]:
+        cause = f"opening it would call {utils.console.listing(unknown)}, which is never done"
+        raise utils.InputError(cause, "Use a checkpoint of an unmodified YOLOv5 or Ultralytics.")
+    # Where dill was installed, it pickled types such as set as a call that looks them up.
+    return [(lambda _: _StandIn) if name == "_load_type" else type(name, (_StandIn,), {}) for name in classes]
+
+
 def unpickle(path: Path) -> dict[str, Any]:
     """The dictionary in a `.pt` file, ours or theirs."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             names = sorted(torch.serialization.get_unsafe_globals_in_checkpoint(path))
-            if unknown := [name for name in names if not _HARMLESS.fullmatch(name)]:
-                raise utils.InputError(
-                    f"opening it would call {utils.console.listing(unknown)}, which is never done",
-                    "Use a checkpoint of an unmodified YOLOv5 or Ultralytics.",
-                )
-            with torch.serialization.safe_globals(
-                [(type(name.rpartition(".")[2], (_StandIn,), {}), name) for name in names]
-            ):
+            with torch.serialization.safe_globals([_StandIn, *zip(_stand_ins(names), names, strict=True)]):
                 content = torch.load(path, "cpu", weights_only=True)
     except (utils.InputError, MemoryError):
         raise

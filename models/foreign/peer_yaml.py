@@ -35,8 +35,7 @@ _OTHER_TASKS = {"Segment": "segmentation", "Pose": "pose", "OBB": "oriented-box"
 
 def read(content: Mapping[str, Any], name: str, letter: str = "") -> ModelSpec:
     """A spec from a yaml file's text, or from the typed copy in a checkpoint."""
-    letter = str(content.get("scale") or letter)
-    scale = _scale(content, letter)
+    scale, letter = _scale(content, str(content.get("scale") or letter))
     rows = [
         pair
         for part in ("backbone", "head")
@@ -69,11 +68,15 @@ def refuse_other_task(head: str) -> None:
             )
 
 
-def _scale(content: Mapping[str, Any], letter: str) -> Scale:
+def _scale(content: Mapping[str, Any], letter: str) -> tuple[Scale, str]:
+    """The scale with this letter or, if there is none, the first. Also returns its letter."""
     row = content.get("depth_multiple", 1), content.get("width_multiple", 1)
     if scales := content.get("scales"):
-        row = scales.get(letter) or next(iter(scales.values()))
-    return Scale(*utils.options.checked("the model's scale", row, tuple[float, ...], 0.01, 1e5))
+        letter = letter or next(iter(scales))
+        if letter not in scales:
+            raise utils.InputError(f"it has no size '{letter}'", utils.suggest(letter, scales))
+        row = scales[letter]
+    return Scale(*utils.options.checked("the model's scale", row, tuple[float, ...], 0.01, 1e5)), letter
 
 
 def _layer(row: Any, number: int, line: int, scale: Scale, nested: bool) -> Layer:

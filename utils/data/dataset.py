@@ -95,14 +95,25 @@ class Dataset:
 
 
 def load_dataset(
-    data: str, needed: Sequence[str], *, also: Sequence[str] = (), single_class: bool = False, trust_index: bool = False
+    data: str,
+    needed: Sequence[str],
+    *,
+    also: Sequence[str] = (),
+    single_class: bool = False,
+    trust_index: bool = False,
+    is_new: bool = False,
 ) -> Dataset:
-    """Index the `needed` splits, and those of `also` that exist. Call `check` before using them."""
+    """Index the `needed` splits, and those of `also` that exist. Call `check` before using them.
+
+    With `is_new`, no model was trained on this data, so a folder that has no splits is val as a whole.
+    """
     spec = load_spec(data, needed)
     sources = dict(spec.splits)
     if "train" in needed and "train" not in sources and "val" in sources and spec.file.is_dir():
         console.notice("the folder has a val split only, which is used for training.")
         sources["train"] = sources.pop("val")
+    if is_new and sources == {"train": (spec.file,)}:
+        sources = {needed[0]: sources["train"]}
     hold_out = "val" not in sources and "train" in sources
     for split in needed:
         if split not in sources and not (split == "val" and hold_out):
@@ -114,7 +125,7 @@ def load_dataset(
     ]
     indexes = {split: load_index(split, sources[split], spec.roots, spec.names, trust_index) for split in wanted}
     cache.make_room(0, keep=[index.file for index in indexes.values()])
-    names = spec.names or _names_in_labels(list(indexes.values()))
+    names = spec.names or _names_in_labels(list(indexes.values()), spec.file)
     numbers = {name: 0 if single_class else number for number, name in enumerate(names)}
     splits = {
         split: Split(
@@ -132,11 +143,17 @@ def load_dataset(
     return dataset
 
 
-def _names_in_labels(indexes: list[Index]) -> tuple[str, ...]:
+def _names_in_labels(indexes: list[Index], file: Path) -> tuple[str, ...]:
     """COCO's categories in their order, then numbers up to the highest, or else the labels' own names, sorted."""
     declared = dict.fromkeys(name for index in indexes for name in index.categories)
     found = {name for index in indexes for name in index.names} - declared.keys()
-    if found and not declared and all(index.label_suffixes in ([], ["txt"]) for index in indexes):
+    suffixes = {suffix for index in indexes if index.names for suffix in index.label_suffixes}
+    if "txt" in suffixes and len(suffixes) > 1:
+        cause = (
+            "some labels have numbers for classes and others have names, and nothing says which number is which name"
+        )
+        raise InputError(cause, "Add a classes.txt with one name a line, or 'names' to the yaml.", file)
+    if suffixes == {"txt"}:
         console.notice("the dataset names no classes, so they are named by number.")
         return tuple(map(str, range(max(map(int, found)) + 1)))
     return (*declared, *sorted(found))

@@ -1,6 +1,5 @@
 """Working out the splits and class names of a dataset's folder that has no yaml."""
 
-import itertools
 import os
 import re
 from collections import defaultdict
@@ -19,11 +18,11 @@ _SPLIT_WORDS = {
     "test": "test",
     "testing": "test",
 } | dict.fromkeys(("val", "valid", "validation"), "val")
-_NAME_FILES = ("classes.txt", "_classes.txt", "_darknet.labels", "labels.txt")
+_NAME_FILES = ("classes.txt", "_classes.txt", "_darknet.labels", "labels.txt", "labelmap.txt")
 _OTHER_COCO_TASKS = ("captions_", "person_keypoints_", "stuff_", "panoptic_", "image_info_")
 _ROBOFLOW_COCO = "_annotations.coco.json"
 _WRITE_YAML = "Write a yaml that names 'train' and 'val', and give that as --data."
-_GLANCE = 500  # entries looked at in a folder below the top, which may hold a million images
+_MOST_JSON_FILES = 50  # in one folder; more are one for each image
 _DEPTH = 4
 
 
@@ -43,8 +42,10 @@ def description(folder: Path) -> Path | None:
 
 def labelled_by(source: Path) -> Path:
     """The COCO file that labels a folder of images, if one does, else the source itself."""
-    official = source.parent / "annotations" / f"instances_{source.name}.json"
-    return next((file for file in (source / _ROBOFLOW_COCO, official) if os.path.isfile(file)), source)
+    files = [source / _ROBOFLOW_COCO, source.parent / "annotations" / f"instances_{source.name}.json"]
+    if not any(map(os.path.isdir, paths.label_folders(source)[:-2])):  # CVAT's export, unless there are label files
+        files.append(source.parent.parent / "annotations" / f"instances_{source.name}.json")
+    return next((file for file in files if os.path.isfile(file)), source)
 
 
 def test_twins(val: tuple[Path, ...]) -> tuple[Path, ...]:
@@ -59,11 +60,14 @@ def test_twins(val: tuple[Path, ...]) -> tuple[Path, ...]:
 def splits(root: Path) -> dict[str, tuple[Path, ...]]:
     """The sources of each split. Of the kinds of source that a split has, the most explicit is taken."""
     found: dict[str, dict[int, list[Path]]] = defaultdict(lambda: defaultdict(list))
+    unsplit = []
     for rank, source in _sources(root):
         words = re.findall(r"[a-z]+", re.sub(r"([a-z])([A-Z])", r"\1 \2", str(source.relative_to(root))).lower())
         split = next((_SPLIT_WORDS[word] for word in reversed(words) if word in _SPLIT_WORDS), "")
         if split or rank < 2:
             found[split][rank].append(source)
+        elif rank == 3:
+            unsplit.append(source)
     whole = found.pop("trainval", None) or found.get("")
     found.pop("", None)
     if whole and "train" not in found:
@@ -80,13 +84,16 @@ def splits(root: Path) -> dict[str, tuple[Path, ...]]:
             console.notice(
                 f"{split} is read from {shown}, not from {console.listing(rivals)}. To choose, write a yaml."
             )
+    if unsplit and any(sources[0].is_dir() for sources in chosen.values()):
+        left_out = console.listing(source.relative_to(root) for source in unsplit)
+        console.warn(f"these folders of images belong to no split, and are left out: {left_out}. {_WRITE_YAML}")
     return chosen or {"train": (root,)}
 
 
 def names(root: Path, splits: dict[str, tuple[Path, ...]], class_count: int | None = None) -> tuple[str, ...] | None:
     """The class names in a file at the dataset's top or among its labels, else numbers if their count is known."""
     sources = [source for sources in splits.values() for source in sources]
-    if any(paths.suffix(source.name) == ".json" for source in sources):
+    if sources and all(paths.suffix(source.name) == ".json" for source in sources):
         return None
     folders = [root, root / "labels", root / "data"]
     folders += [
@@ -98,7 +105,7 @@ def names(root: Path, splits: dict[str, tuple[Path, ...]], class_count: int | No
     ]
     files = [folder / name for folder in folders for name in _NAME_FILES if os.path.isfile(folder / name)]
     files += [file for folder in (root, root / "data") for file in sorted(folder.glob("[!.]*.names"))]
-    lists = {found: file for file in files if (found := darknet.read_names(file))}
+    lists = {found: file for file in files if (found := _read_names(file))}
     if len(lists) > 1:
         raise InputError(
             f"these files name different classes: {console.listing(lists.values())}",
@@ -115,15 +122,26 @@ def names(root: Path, splits: dict[str, tuple[Path, ...]], class_count: int | No
     return tuple(map(str, range(class_count))) if class_count else None
 
 
+def _read_names(file: Path) -> tuple[str, ...]:
+    lines = darknet.read_names(file)
+    if file.name != "labelmap.txt":
+        return lines
+    names = (line.partition(":")[0] for line in lines if not line.startswith("#"))  # CVAT adds colours
+    return tuple(name for name in names if name != "background")
+
+
 def _sources(folder: Path, depth: int = 0) -> Iterator[tuple[int, Path]]:
     """What could be a split, ranked: COCO files, VOC image sets, list files, then folders of images."""
-    with os.scandir(folder) as entries:
-        glance = [entry for entry in itertools.islice(entries, _GLANCE if depth else None) if entry.name[0] != "."]
-    files = sorted({entry.name for entry in glance if entry.is_file()} | {_ROBOFLOW_COCO})
-    for name in files:
+    files, folders = paths.contents(folder)
+    few_json_files = sum(name.endswith(".json") for name in files) <= _MOST_JSON_FILES
+    for name in (
+        name
+        for name in files
+        if name.endswith(".json") or (name.endswith(".txt") and (depth < 2 or "ImageSets" in folder.parts))
+    ):
         file, suffix = folder / name, paths.suffix(name)
-        if suffix == ".json" and not name.startswith(_OTHER_COCO_TASKS):
-            if re.search(rb'"(images|annotations)"\s*:\s*\[|"category_id"|"file_name"', _ends(file)):
+        if suffix == ".json" and few_json_files and not name.startswith(_OTHER_COCO_TASKS):
+            if re.search(rb'"images"\s*:\s*\[|"category_id"|"file_name"', _ends(file)):
                 yield 0, file
         elif suffix == ".txt" and "ImageSets" in (folder.name, folder.parent.name):
             if folder.name in ("Main", "ImageSets") and file.stem.lower() in (*_SPLIT_WORDS, "default"):
@@ -135,9 +153,8 @@ def _sources(folder: Path, depth: int = 0) -> Iterator[tuple[int, Path]]:
     if any(paths.suffix(name) in images.SUFFIXES for name in files) and depth:
         yield 3, folder
     elif depth < _DEPTH:
-        for name in sorted(entry.name for entry in glance if entry.is_dir()):
-            if name not in ("labels", "runs", "__MACOSX") and not name.startswith("Segmentation"):
-                yield from _sources(folder / name, depth + 1)
+        for name in (name for name in folders if name != "labels" and paths.may_hold_data(name)):
+            yield from _sources(folder / name, depth + 1)
 
 
 def _ends(file: Path) -> bytes:

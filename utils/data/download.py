@@ -18,6 +18,7 @@ import torch
 from .. import console, files, options, text
 from ..errors import Failure, InputError, blame
 from ..options import option
+from . import paths
 
 MAX_EXPANSION = 100  # an archive may unpack to this many times its size, and 100 MB in any case
 _ATTEMPTS = 4
@@ -180,7 +181,8 @@ def _unpack(archive: Archive, root: Path) -> None:
     except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError) as error:
         raise InputError(f"not a whole zip file: {error}", "Delete it, and run again.", file) from None
     # An archive often wraps everything in a folder of the dataset's own name.
-    _merge(staging / root.name if (staging / root.name).is_dir() else staging, root / archive.into)
+    is_wrapped = paths.contents(staging)[1] == [root.name]
+    _merge(staging / root.name if is_wrapped else staging, root / archive.into)
     shutil.rmtree(staging)
 
 

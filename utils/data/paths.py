@@ -8,26 +8,27 @@ IMAGE_FOLDERS = frozenset({"images", "jpegimages", "imgs", "img"})
 LABEL_FOLDERS = ("labels", "Labels", "Annotations", "annotations")
 
 
-def places(written: str, roots: Sequence[Path]) -> Iterator[tuple[Path, bool]]:
+def places(written: str, roots: Sequence[Path], or_here: bool = True) -> Iterator[tuple[Path, bool]]:
     """Where a path may be, likeliest first, each with whether that is somewhere else than it says.
 
     First comes the path as written, under each root. Then come ever shorter tails of it, which meets stale absolute
-    paths, Roboflow's `../train` and CVAT's `data/` alike. A bare `images` is no evidence of the same folder.
+    paths and CVAT's `data/` alike. A bare `images` is no evidence of the same folder. The current folder comes last,
+    since it may hold another dataset of the same layout.
     """
     path = os.path.expanduser(written.replace("\\", "/"))
     parts = [part for part in path.split("/") if part not in ("", ".")]
-    tails = ["/".join(parts[start:]) for start in range(1, len(parts) + 1)]
-    seen = set()
-    for tail in [path, *(tail for tail in tails if tail and tail.lower() not in IMAGE_FOLDERS)]:
-        for root in roots:
-            place = Path(os.path.abspath(root / tail))
-            if place not in seen:
-                seen.add(place)
-                yield place, tail != path
+    tails = ["/".join(parts[start:]) for start in range(1, len(parts))]
+    tails = [tail for tail in tails if tail.lower() not in IMAGE_FOLDERS]
+    as_written = [Path(os.path.abspath(root / path)) for root in (*roots, Path.cwd())]
+    elsewhere = [Path(os.path.abspath(root / tail)) for tail in tails for root in roots]
+    ordered = dict.fromkeys([*as_written[:-1], *elsewhere, *(as_written[-1:] if or_here else [])])
+    return ((place, place not in as_written) for place in ordered)
 
 
-def locate(written: str, roots: Sequence[Path]) -> tuple[Path | None, bool]:
-    return next(((place, moved) for place, moved in places(written, roots) if os.path.exists(place)), (None, False))
+def locate(written: str, roots: Sequence[Path], or_here: bool = True) -> tuple[Path | None, bool]:
+    return next(
+        ((place, moved) for place, moved in places(written, roots, or_here) if os.path.exists(place)), (None, False)
+    )
 
 
 class ImageLocator:
@@ -60,13 +61,18 @@ def contents(folder: str | Path) -> tuple[list[str], list[str]]:
     return sorted(found[0]), sorted(found[1])
 
 
+def may_hold_data(name: str) -> bool:
+    """Whether a folder inside a dataset may: our own pictures and VOC's masks are images too."""
+    return name not in ("runs", "SegmentationClass", "SegmentationObject")
+
+
 def walk(folder: str, ancestors: frozenset[str] = frozenset()) -> Iterator[tuple[str, list[str]]]:
     """Each folder of a tree with the names of its files. It follows links, but not in circles."""
     real = os.path.realpath(folder)
     if real not in ancestors:
         names, folders = contents(folder)
         yield folder, names
-        for name in folders:
+        for name in filter(may_hold_data, folders):
             yield from walk(os.path.join(folder, name), ancestors | {real})
 
 

@@ -28,7 +28,7 @@ FINDINGS = {
     "moved": "folders that are not where the file says, and were found near it",
     "commas": "label files with commas or semicolons, read all the same",
     "class_names": "label files with class names in place of numbers",
-    "confidence": "label files with a sixth column, taken for a confidence and ignored",
+    "confidence": "label files with a sixth column, taken for a confidence or track id and ignored",
     "reversed": "boxes with their corners the wrong way round, put right",
     "clipped": "boxes partly outside their image, clipped",
     "no_area": "boxes with no area inside their image, dropped",

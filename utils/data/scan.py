@@ -63,6 +63,10 @@ def _read(entry: Entry, names: Sequence[str] | None, known: frozenset[str] | Non
     try:
         if paths.suffix(entry.label) == ".txt":
             boxes = yolo.read(record, names)
+        elif paths.suffix(entry.label) == ".json" and entry.boxes is None:
+            raise InputError(
+                "a JSON file for each image (LabelMe, CreateML) is not read", "Export as YOLO, COCO or VOC."
+            )
         else:
             boxes, stated = voc.read(record) if entry.boxes is None else (entry.boxes, entry.stated_size)
             _check_pixel_boxes(record, boxes, stated, known)

@@ -47,11 +47,11 @@ def load_spec(data: str, needed: Sequence[str]) -> DatasetSpec:
     file = find_dataset(data)
     if file.is_dir():
         splits = discover.splits(file)
-        return DatasetSpec(file, splits, discover.names(file, splits), (file, Path.cwd()))
+        return DatasetSpec(file, splits, discover.names(file, splits), (file,))
     content = _read(file)
     with blame(file):
         root = demo.generate() if file == DEMO else _root(content, file, needed)
-        roots = tuple(dict.fromkeys([root, file.parent, Path.cwd()]))
+        roots = tuple(dict.fromkeys([root, file.parent]))
         if file.parent == DEMO.parent:
             roots = (root,)
         splits = _splits(_layout(content, root, needed) or content, roots, needed)
@@ -69,7 +69,7 @@ def load_names(data: str) -> tuple[str, ...]:
         names = darknet.read_names(file)
     else:
         with blame(file):
-            names = _names(_read(file), (file.parent, Path.cwd()))
+            names = _names(_read(file), (file.parent,))
     if not names:
         raise InputError("it names no classes", "Give a yaml with 'names:', or a file with one name a line.", file)
     return names
@@ -98,6 +98,8 @@ def _read(file: Path) -> text.Mapping:
         )
         if meant == ["names"] and str(content[key]).isdecimal():
             meant = ["nc"]
+        elif meant == ["names"] and isinstance(content[key], str) and not content[key].endswith((".names", ".txt")):
+            continue  # the dataset's own name, or a folder of labels
         if meant and meant[0] not in content:
             console.notice(f"{file}:{content.lines[key]}: '{key}' is read as '{meant[0]}'.")
             content[meant[0]], content.lines[meant[0]] = content[key], content.lines[key]
@@ -124,7 +126,7 @@ def _layout(content: text.Mapping, root: Path, needed: Sequence[str]) -> text.Ma
     others = content.get("other_layouts", [])
     for layout in [content, *(other for other in others if isinstance(other, text.Mapping))]:
         written = [path for split in needed if split in layout for path in _paths(layout, split)]
-        if all(paths.locate(path, [root])[0] for path in written):
+        if all(paths.locate(path, [root], or_here=False)[0] for path in written):
             return layout
     return None
 
@@ -164,6 +166,9 @@ def _splits(layout: text.Mapping, roots: Sequence[Path], needed: Sequence[str]) 
         sources = []
         for written in _paths(layout, split):
             source, moved = paths.locate(written, roots)
+            # Roboflow writes ../train for the train beside its yaml, and an older export may lie one folder up.
+            if written.startswith("../") and os.path.exists(beside := roots[0] / written[3:]):
+                source, moved = Path(os.path.abspath(beside)), True
             if source is None and split in needed:
                 tried = "".join(f"\n  {place}" for place, _ in paths.places(written, roots))
                 raise InputError(

@@ -14,6 +14,7 @@ from .space import Genes, Space
 
 CONFIRM_FROM = 20  # trials; a smaller search cannot afford retrainings
 FAILURES_TO_GIVE_UP = 3
+_OWN_DOING = ("finished", "stopped_early", "diverged")
 _SEEDS = 2**32
 _REPEAT_SEEDS = 1_000_000  # far from the seeds of any trial
 # Student's t for 95% one-sided, by the number of paired seeds.
@@ -61,11 +62,10 @@ def bars(history: History, job: Job, space: Space, epochs: int) -> pruning.Curve
     return pruning.thresholds([result.curve for _, result in history.trials], epochs) if may_stop else {}
 
 
-def hopeless(history: History) -> list[tuple[Job, Result]]:
-    """The trials so far, if there are some and they have all failed in one way that their genes cannot explain."""
-    ways = {(result.status, result.error.rpartition("\n")[2][:40]) for _, result in history.trials}
-    alike = len(ways) == 1 and ways.pop()[0] not in ("finished", "stopped_early", "diverged")
-    return history.trials if alike and len(history.trials) >= min(FAILURES_TO_GIVE_UP, history.target) else []
+def hopeless(latest: list[Result], target: int) -> bool:
+    """Whether a device's latest trainings have all failed in one way that their genes cannot explain."""
+    ways = {(result.status, result.error.rpartition("\n")[2][:40]) for result in latest[-FAILURES_TO_GIVE_UP:]}
+    return len(latest) >= min(FAILURES_TO_GIVE_UP, target) and len(ways) == 1 and ways.pop()[0] not in _OWN_DOING
 
 
 def recommend(history: History) -> Recommendation | None:
@@ -73,8 +73,11 @@ def recommend(history: History) -> Recommendation | None:
     finished = [(job, result) for job, result in ranked(history) if result.status == "finished"]
     if not finished:
         return None
-    finalists, repeats = _finalists(history), range(1, _repeats(history.target) + 1)
-    if not finalists or any((job.trial, repeat) not in history.results for job in finalists for repeat in repeats):
+    finalists, repeats = _finalists(history), list(range(1, _repeats(history.target) + 1))
+    ended = {repeat: [history.results.get((job.trial, repeat)) for job in finalists] for repeat in repeats}
+    # A seed on which the machine failed a finalist says nothing about the recipes.
+    repeats = [repeat for repeat, results in ended.items() if all(r and r.status in _OWN_DOING for r in results)]
+    if not finalists or not all(map(all, ended.values())) or len(repeats) < 2:
         job, result = finished[0]
         return Recommendation(
             job,

@@ -33,13 +33,13 @@ def write_tables(folder: Path, history: History, space: Space, hyp: Hyp, config:
 
     header = ["status", "epochs", "fitness", *columns, *space.ranges]
     ended = [(history.jobs[key], history.results[key]) for key in sorted(history.results)]
-    tables.write_csv(
+    tables.refresh_csv(
         folder / "evolve.csv",
         ["trial", *header],
         ([job.trial, *row(job, result)] for job, result in ended if not job.repeat),
     )
     if any(job.repeat for job, _ in ended):
-        tables.write_csv(
+        tables.refresh_csv(
             folder / "confirm.csv",
             ["trial", "seed", *header],
             ([job.trial, job.seed, *row(job, result)] for job, result in ended if job.repeat),

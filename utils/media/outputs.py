@@ -37,11 +37,7 @@ class Outputs:
         if config.view_img:
             _require_display()
         self.folder = files.output_folder(config.project, config.name, config.exist_ok)
-        inside = (
-            source
-            for source in sources
-            if source.kind != "stream" and Path(source.location).resolve().is_relative_to(self.folder.resolve())
-        )
+        inside = (source for source in sources if source.kind != "stream" and _is_inside(source.location, self.folder))
         if source := next(inside, None):
             raise InputError(
                 f"it is inside the output folder {self.folder}, where results could overwrite it",
@@ -124,9 +120,8 @@ class Outputs:
         if not config.nosave and frame.number:
             self._write_video(frame, self._draw(frame, found), size)
         elif not config.nosave:
-            images.write(
-                self.folder / Path(source.stem).with_name(Path(source.location).name), self._draw(frame, found)
-            )
+            name = source.stem if source.kind == "stream" else Path(source.stem).with_name(Path(source.location).name)
+            images.write(self.folder / name, self._draw(frame, found))
 
     def _write_video(self, frame: Frame, picture: Array, size: images.Size) -> None:
         path = self.folder / f"{frame.source.stem}.mp4"
@@ -152,13 +147,19 @@ class Outputs:
         """Under --exist-ok, an earlier run may have left more frames and crops of these sources than this one will."""
         stems = {source.stem for source in self.sources}
         videos = {source.stem for source in self.sources if source.kind != "image"}
-        for top in [self.folder / "labels", *(self.folder / "crops").glob("*")]:
+        tops = [self.folder / "labels"] * self.config.save_txt
+        for top in [*tops, *((self.folder / "crops").glob("*") if self.config.save_crop else ())]:
             is_crop = top.parent.name == "crops"
             for file in list(top.rglob("*.jpg" if is_crop else "*.txt")):
                 stem = file.relative_to(top).with_suffix("").as_posix()
                 stem = _NUMBERED.sub("", stem) if is_crop else stem
                 if stem in stems or _NUMBERED.sub("", stem) in videos:
                     file.unlink()
+
+
+def _is_inside(path: str, folder: Path) -> bool:
+    """As it is spelt or as its links lead."""
+    return any(Path(full(path)).is_relative_to(full(folder)) for full in (os.path.abspath, os.path.realpath))
 
 
 def _require_display() -> None:

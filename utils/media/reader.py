@@ -110,7 +110,8 @@ class Reader:
             )
         rate = _frame_rate(capture, source)
         # A file that is served over a network has an end, and reaching it is no drop.
-        length = 1 if paths.suffix(source.title) in images.SUFFIXES else capture.get(cv2.CAP_PROP_FRAME_COUNT)
+        is_still = paths.suffix(source.title) in images.SUFFIXES
+        length = 1 if is_still else capture.get(cv2.CAP_PROP_FRAME_COUNT)
         is_live = source.kind == "stream" and length <= 0
         delays = iter(RECONNECT_DELAYS)
         number = 0
@@ -120,7 +121,9 @@ class Reader:
                     number, delays = number + 1, iter(RECONNECT_DELAYS)
                     if (number - 1) % self._stride == 0 and (image := capture.retrieve()[1]) is not None:
                         seconds = time.monotonic() - started if is_live else (number - 1) / rate
-                        yield Frame(source, images.as_rgb(image, "BGR"), number, seconds, rate / self._stride)
+                        yield Frame(
+                            source, images.as_rgb(image, "BGR"), 0 if is_still else number, seconds, rate / self._stride
+                        )
                 elif not is_live:
                     break
                 elif (delay := next(delays, None)) is None:

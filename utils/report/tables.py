@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from .. import files
+from .. import console, files
 from ..boxes import Detections, to_centres
+from ..errors import Failure
 from ..images import Size
 
 
@@ -37,6 +38,16 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Iterable[Any]]) 
     with open_csv(path, header) as table:
         for row in rows:
             table.add(row)
+
+
+def refresh_csv(path: Path, header: Sequence[str], rows: Iterable[Iterable[Any]]) -> None:
+    """Write a table that will be written whole again. On Windows, Excel holds a file that it shows."""
+    try:
+        write_csv(path, header, rows)
+    except Failure as failure:
+        if not isinstance(failure.__context__, PermissionError):
+            raise
+        console.warn(f"{path} is held by another program, and is left as it is for now.")
 
 
 def write_labels(path: Path, detections: Detections, size: Size, confidences: bool, corners: bool = False) -> None:

@@ -37,8 +37,9 @@ class _Testimony(NamedTuple):
 
 def diagnose(step: Step, batches: Sequence[Batch], outcome: Outcome, ceiling: float, split: Split) -> Verdict:
     """Every rank replays its own batches on its own device, and all come to the same verdict."""
-    again = _replay(step, batches, step.precision, ceiling)
-    in_fp32 = again if step.precision == "off" else _replay(step, batches, "off", ceiling)
+    backward = not is_bad(outcome.loss, ceiling)  # only the gradient was bad
+    again = _replay(step, batches, step.precision, ceiling, backward)
+    in_fp32 = again if step.precision == "off" else _replay(step, batches, "off", ceiling, backward)
     files = list(dict.fromkeys(split.path(image) for batch in batches for sample in batch.sources for image in sample))
     place = f"{step.world.name}, device {hardware.device_name(step.device)}"
     everyone = step.world.gather(_Testimony(place, outcome.own_fault, again, in_fp32, files))
@@ -69,7 +70,7 @@ def diagnose(step: Step, batches: Sequence[Batch], outcome: Outcome, ceiling: fl
     return Verdict(cause, f"{reason}\n  The batch: {names}")
 
 
-def _replay(step: Step, batches: Sequence[Batch], precision: str, ceiling: float) -> _Replay:
+def _replay(step: Step, batches: Sequence[Batch], precision: str, ceiling: float, backward: bool) -> _Replay:
     model, overflowed = step.network.model, []
 
     def watch(name: str, module: torch.nn.Module) -> torch.utils.hooks.RemovableHandle:
@@ -81,15 +82,18 @@ def _replay(step: Step, batches: Sequence[Batch], precision: str, ceiling: float
 
     hooks = [watch(name, module) for name, module in model.named_modules() if next(module.children(), None) is None]
     losses, finite = [], True
-    with norms.untouched(model):
+    # In fp32 the activations that a backward pass needs may not fit on the device, so they wait on the host.
+    with norms.untouched(model), torch.set_grad_enabled(backward), torch.autograd.graph.save_on_cpu():
         for batch in batches:
             with hardware.autocast(step.device, precision):
                 outputs = model(batch.inputs(step.device))
             loss = step.loss(outputs, torch.from_numpy(batch.targets)).terms().sum()
-            # This leaves `.grad` alone, and so starts no all-reduce.
-            gradients = torch.autograd.grad(loss * len(batch.images) * step.world.size**2, step.optimizer.parameters)
-            finite &= math.isfinite(torch.nn.utils.get_total_norm(gradients))
             losses.append(loss.item())
+            if backward:  # which leaves `.grad` alone, and so starts no all-reduce
+                gradients = torch.autograd.grad(
+                    loss * len(batch.images) * step.world.size**2, step.optimizer.parameters
+                )
+                finite &= math.isfinite(torch.nn.utils.get_total_norm(gradients))
     for hook in hooks:
         hook.remove()
     return _Replay(

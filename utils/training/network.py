@@ -11,7 +11,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
-from .. import console
+from .. import console, hardware
 from ..config import TrainOptions
 from ..dist import World
 from ..errors import InputError
@@ -20,12 +20,24 @@ from . import norms
 _SETTLING_SIDE = 256  # two cells at the coarsest stride that a model can have
 
 
+class _InPrecision(nn.Module):
+    """Autocast inside the module, because DataParallel's threads would fall back from bf16 to fp16."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, images: Tensor, precision: str = "off") -> Any:
+        with hardware.autocast(images.device, precision):
+            return self.model(images)
+
+
 class Network:
     """The model as a step calls it."""
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
-        self.forward: Any = model
+        self.forward: Any = _InPrecision(model)  # called with the images and the precision
         self.distributed: DistributedDataParallel | None = None
         self.own_gradients: list[Tensor] = []  # a sum for each bucket, from before the ranks' were mixed
 
@@ -41,7 +53,7 @@ class Network:
         # Running statistics do not act on training, so they are sent before validation only. torch 2.13 renamed this.
         renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
         no_buffers: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
-        self.forward = self.distributed = DistributedDataParallel(self.model, process_group=world.group, **no_buffers)
+        self.forward = self.distributed = DistributedDataParallel(self.forward, process_group=world.group, **no_buffers)
         self.distributed.register_comm_hook(world.group, reduce)
         # DDP regroups its buckets after its first backward pass, and with them the order of sums. Getting that over
         # with makes the first step of a resumed run the same as that step of an uninterrupted one.
@@ -62,7 +74,7 @@ def parallelise(model: nn.Module, devices: list[torch.device], world: World, con
                 f"Start with: torchrun --nproc_per_node {len(devices)} train.py ...",
             )
         console.notice(f"this is DataParallel. DDP is faster: torchrun --nproc_per_node {len(devices)} train.py ...")
-        network.forward = nn.DataParallel(model, [device.index for device in devices])
+        network.forward = nn.DataParallel(network.forward, [device.index for device in devices])
     elif world.size > 1:
         if config.sync_bn:
             norms.synchronise(model, world)

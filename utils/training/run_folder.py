@@ -69,8 +69,8 @@ class RunFolder:
         assert self.saved is not None
         return {**self.saved["training"]["state"], "ema": self.saved["model"]}
 
-    def best_weights(self) -> dict[str, Any]:
-        return dict(checkpoint.load(self.best if self.best.exists() else self.last)["model"])
+    def read_best(self) -> dict[str, Any]:
+        return checkpoint.load(self.best if self.best.exists() else self.last)
 
     @_on_main
     def describe(
@@ -88,8 +88,8 @@ class RunFolder:
         resolved = {
             "hyp": dataclasses.asdict(hyp),
             "set": (),
-            "optimizer": hyp.optimizer,
-            "label_smoothing": hyp.label_smoothing,
+            "optimizer": None,
+            "label_smoothing": None,
         }
         files.write_yaml(
             self.path / "opt.yaml",
@@ -150,13 +150,13 @@ class RunFolder:
         checkpoint.save(
             self.last, {**description, "epoch": self.epoch - 1, "model": state["ema"], "training": training}
         )
-        self._saved_at = time.monotonic()
         self.write_results(state["progress"]["rows"])
 
     @_on_main
     def write_results(self, rows: list[Row]) -> None:
+        self._saved_at = time.monotonic()
         if rows:
-            tables.write_csv(self.path / "results.csv", list(rows[0]), (row.values() for row in rows))
+            tables.refresh_csv(self.path / "results.csv", list(rows[0]), (row.values() for row in rows))
         else:
             (self.path / "results.csv").unlink(missing_ok=True)
 

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from .. import hardware
 from ..data import Batch
 from ..dist import World
 from . import norms
@@ -124,8 +123,7 @@ class Step:
 
     def _forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """This rank's part of the loss, and a report: the terms over all ranks, their targets, and this rank's loss."""
-        with hardware.autocast(self.device, self.precision):
-            outputs = self.network.forward(batch.inputs(self.device))
+        outputs = self.network.forward(batch.inputs(self.device), self.precision)
         sums, normalisers = self.loss(outputs, torch.from_numpy(batch.targets))
         # One infinite activation can ruin BatchNorm's statistics and leave the loss finite. This makes it NaN.
         checked = sums.detach() + (norms.joined(self._statistics) * 0).sum()

@@ -92,7 +92,10 @@ def _convert(content: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     for image in content["images"]:
         image.setdefault("file_name", image.get("coco_url"))
     images = sorted(_identified(content["images"], "file_name", "image"), key=lambda image: image["file_name"])
-    categories = sorted(_identified(content["categories"], "name", "category"), key=lambda item: id_order(item["id"]))
+    categories = sorted(
+        _identified(content["categories"], "name", "category"),
+        key=lambda item: id_order(int(item["id"]) if str(item["id"]).isdecimal() else item["id"]),
+    )
     image_at, category_at = ({str(item["id"]): at for at, item in enumerate(items)} for items in (images, categories))
     annotations = content.get("annotations", [])
     rows, owners = np.zeros((len(annotations), 7)), np.full(len(annotations), len(images))
@@ -154,7 +157,7 @@ def _identified(items: list[dict[str, Any]], text_key: str, what: str) -> list[d
                 f"the {what} id {item['id']} is used twice", "Give each its own id: merged files often repeat them."
             )
         seen.add(str(item["id"]))
-        item[text_key] = str(item[text_key])
+        item[text_key] = str(item[text_key]).strip().replace("\0", "")
     return items
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from ... import text
 from ...errors import InputError
 
-_KEYS = {"classes": "nc", "valid": "val", "train": "train", "test": "test", "names": "names"}
+_KEYS = {"classes": "nc", "valid": "val", "eval": "metric"}
 
 
 def read_data(path: Path) -> text.Mapping:
@@ -17,12 +17,11 @@ def read_data(path: Path) -> text.Mapping:
         written, equals, value = (part.strip() for part in line.partition("="))
         if not equals:
             raise InputError(f"'{line[:60]}' has no '='", "Write 'key = value'.", path, number)
-        if (key := _KEYS.get(written.lower(), "")) in content:
+        if (key := _KEYS.get(written.lower(), written)) in content:
             raise InputError(
                 f"'{written}' is already set on line {content.lines[key]}", "Keep one of them.", path, number
             )
-        if key:
-            content[key], content.lines[key] = value, number
+        content[key], content.lines[key] = value, number
     return content
 
 

@@ -39,7 +39,9 @@ def _box(record: Record, number: int, line: str, names: Sequence[str] | None) ->
             raise InputError(f"'{line[:60]}' is not a class's number or name followed by numbers", _ROW) from None
         values = list(map(float, words[-4:]))
         record.note_once("class_names", number)
-    if len(values) == 5 and 0 <= values[4] <= 1:
+    if len(values) == 6 and words[-1] == "1" and "." in words[-2]:
+        raise InputError("this is either a triangle, or a box with a confidence and a track id", _ROW)
+    if len(values) == 5 and (0 <= values[4] <= 1 or words[-1].isdecimal()):
         values.pop()
         record.note_once("confidence", number)
     x1, y1, x2, y2 = _corners(values)
