@@ -211,7 +211,8 @@ def _initialise() -> World:
 @functools.cache
 def _rendezvous() -> tuple[Any, int, int]:
     """Once a process, since rank 0 may host the store, and a second host would race the first for its port."""
-    return next(rendezvous("env://", timeout=timedelta(minutes=30)))
+    store, rank, size = next(rendezvous("env://", timeout=timedelta(minutes=30)))
+    return store, rank, size
 
 
 def _fresh_prefix(store: Any, rank: int, size: int) -> str:

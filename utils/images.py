@@ -11,6 +11,7 @@ import zlib
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 import cv2
 import numpy as np
@@ -169,12 +170,12 @@ class Letterbox:
         return Placement(original, scaled, (width, height))
 
 
-def _open(file: io.BufferedIOBase, path: str | Path) -> ImageFile.ImageFile:
+def _open(file: IO[bytes], path: str | Path) -> ImageFile.ImageFile:
     too_large = InputError(
         f"it has more than the limit of {MAX_PIXELS:,} pixels", "Shrink it or cut it into tiles.", path
     )
     try:
-        image = Image.open(file, formats=("JPEG", "PNG", "BMP", "TIFF", "WEBP"))  # type: ignore[arg-type]
+        image = Image.open(file, formats=("JPEG", "PNG", "BMP", "TIFF", "WEBP"))
     except Image.DecompressionBombError:
         raise too_large from None
     except Exception:  # Pillow's parsers raise whatever a damaged file leads them into

@@ -1,5 +1,6 @@
 """Statistics of a dataset: `dataset.json`, the lines at start-up, and the report of --check."""
 
+import functools
 import itertools
 from typing import Any
 
@@ -122,13 +123,10 @@ def _count_shared(first: Split, second: Split) -> int:
     digests, wanted = first.index.digests[first.rows], second.index.digests[second.rows]
     order = np.argsort(digests)
     starts, ends = (np.searchsorted(digests, wanted, side, order) for side in ("left", "right"))
-    count, known, contents = 0, -1, set()
-    for image in sorted(np.flatnonzero(ends > starts).tolist(), key=starts.__getitem__):
-        twins = order[starts[image] : ends[image]]
-        if first.path(twins[0]) == second.path(image):
-            count += 1
-            continue
-        if known != starts[image]:
-            known, contents = starts[image], {files.sha256(first.path(twin)) for twin in twins}
-        count += files.sha256(second.path(image)) in contents
-    return count
+    sha256 = functools.lru_cache(maxsize=4096)(files.sha256)
+
+    def is_shared(image: int) -> bool:
+        path, twins = second.path(image), map(first.path, order[starts[image] : ends[image]])
+        return any(twin == path or sha256(twin) == sha256(path) for twin in twins)
+
+    return sum(map(is_shared, np.flatnonzero(ends > starts).tolist()))

@@ -16,7 +16,7 @@ from . import planning
 from .history import History, Job, Result
 from .space import Space
 
-_PANELS_A_ROW = 7
+_PANELS_A_ROW = 6
 
 
 def write_tables(folder: Path, history: History, space: Space, hyp: Hyp, config: TrainOptions) -> None:
@@ -71,7 +71,8 @@ def draw(path: Path, history: History, space: Space) -> None:
         over_time.set_position((0.06, split + 0.22 * (1 - split), 0.92, 0.72 * (1 - split)))
         over_time.step(orders, np.maximum.accumulate(fitness * whole), "C3", where="post", label="best so far")
         over_time.plot(orders[whole], fitness[whole], "C0.", label="finished")
-        over_time.plot(orders[~whole], fitness[~whole], ".", color="0.7", label="stopped early")
+        if space.stop_early:
+            over_time.plot(orders[~whole], fitness[~whole], ".", color="0.7", label="stopped early")
         over_time.set(xlabel="trials, in the order in which they ended", ylabel="fitness")
         over_time.locator_params("x", integer=True, min_n_ticks=1)
         over_time.legend(frameon=False, loc="lower right", ncols=3)
@@ -87,7 +88,7 @@ def draw(path: Path, history: History, space: Space) -> None:
         by_gene.plot(xs[best], ys[best], "C3+", ms=10)
         by_gene.hlines(bottoms, lefts, lefts + 0.85, "0.3", lw=0.8)
         for (name, span), left, bottom in zip(space.ranges.items(), lefts, bottoms, strict=True):
-            by_gene.text(left, bottom + 0.75, f"{name} = {scored[best][1].genes[name]:.3g}")
+            by_gene.text(left, bottom + 0.75, f"{name} = {scored[best][1].genes[name]:.3g}", size=8)
             by_gene.text(
                 left + 0.425,
                 bottom - 0.1,
