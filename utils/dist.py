@@ -42,6 +42,7 @@ class World:
     local_size: int = 1  # processes that share this node's CPUs and memory
     group: Any = None
     store: Any = None
+    heard: str = ""  # the first failure of any rank, as it was published
     on_failure: list[Callable[[Failure], None]] = field(default_factory=list)
 
     @property
@@ -187,6 +188,7 @@ def join() -> Iterator[World]:
     except (Exception, KeyboardInterrupt) as error:
         failure = _first_failure(world, error)
         _record(world, failure)
+        _let_others_hear(world)
         raise failure from None
     finally:
         finished.set()
@@ -257,16 +259,28 @@ def _first_failure(world: World, error: BaseException) -> Failure:
     claim = json.dumps(
         [f"[{world.name}] {message}" if own.state == "failed" else message, own.status, own.state, world.rank]
     )
-    first = claim
     with suppress(RuntimeError):  # the store's host may be what died
-        first = world.store.compare_set("failure", "", claim).decode()
-    failure = _published(first)
-    if first == claim:
+        _hear(world, world.store.compare_set("failure", "", claim).decode())
+    failure = _published(world.heard or claim)
+    if world.heard in ("", claim):
         console.failure(failure)
     return failure
 
 
-def _published(claim: str | bytes) -> Failure:
+def _hear(world: World, claim: str) -> None:
+    world.heard = claim
+    world.store.set(f"heard/{world.rank}", "")
+
+
+def _let_others_hear(world: World) -> None:
+    """Rank 0 may host the store. A rank that found it gone would report that as a second failure."""
+    deadline, keys = time.monotonic() + FAILURE_GRACE_SECONDS, [f"heard/{rank}" for rank in range(world.size)]
+    with suppress(RuntimeError):
+        while world.is_main and time.monotonic() < deadline and not world.store.check(keys):
+            time.sleep(0.05)
+
+
+def _published(claim: str) -> Failure:
     message, status, state, _rank = json.loads(claim)
     failure = Failure(message)
     failure.status, failure.state, failure.shown = status, state, True
@@ -284,7 +298,8 @@ def _watch(world: World, finished: threading.Event) -> None:
     with suppress(RuntimeError):
         while not finished.wait(1):
             if world.store.check(["failure"]):
-                failure = _published(world.store.get("failure"))
-                if not finished.wait(FAILURE_GRACE_SECONDS):
+                _hear(world, world.store.get("failure").decode())
+                failure = _published(world.heard)
+                if not finished.wait(2 * FAILURE_GRACE_SECONDS):
                     _record(world, failure)
                     os._exit(failure.status)
