@@ -29,7 +29,8 @@ MAX_PIXELS = 150_000_000
 MAX_BYTES = 1_000_000_000
 GREY = 114
 
-_JPEG_START, _JPEG_END, _PNG_END = b"\xff\xd8", b"\xff\xd9", b"IEND\xaeB`\x82"
+_JPEG_START, _JPEG_SCAN, _JPEG_END = b"\xff\xd8", b"\xff\xda", b"\xff\xd9"
+_PNG_END = b"IEND\xaeB`\x82"
 _REDUCED = {8: cv2.IMREAD_REDUCED_COLOR_8, 4: cv2.IMREAD_REDUCED_COLOR_4, 2: cv2.IMREAD_REDUCED_COLOR_2}
 _FRAME_MARKERS = (0xFFC0, 0xFFC2)  # baseline and progressive
 _IDLE_MARKERS = (0xFFE0, 0xFFE2, 0xFFFE, 0xFFDB, 0xFFC4, 0xFFDD)  # JFIF, colour profile, comment and tables
@@ -216,8 +217,9 @@ def _decode(content: bytes, path: str | Path, flags: int) -> Array:
             return cv2.imdecode(np.frombuffer(content + ending, np.uint8), flags)
         return None
 
-    image = attempt()
-    if image is None and content.startswith(_JPEG_START):
+    if not content.startswith(_JPEG_START) or content.rfind(_JPEG_END) > content.rfind(_JPEG_SCAN):
+        image = attempt()
+    else:
         # A JPEG that lacks only its end marker decodes the same whatever follows. One that is cut off does not.
         image, padded = attempt(_JPEG_END), attempt(b"\x55" * 64 + _JPEG_END)
         if image is not None and not np.array_equal(image, padded):  # type: ignore[arg-type]
