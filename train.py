@@ -86,14 +86,17 @@ def assemble(
     device, saved = devices[0], folder.saved
     precision = utils.hardware.select_precision(config.amp, device)
     report.lines.machine(devices, precision, world.size)
-    hyp, hyp_name = (utils.Hyp(**saved["training"]["hyp"]), "as saved") if saved else utils.hyp.load_hyp(config)
     dataset = training.open_dataset(config, world, saved)
+    train_split, val_split = dataset.splits["train"], dataset.splits["val"]
+    if saved:
+        hyp, hyp_name = utils.Hyp(**saved["training"]["hyp"]), "as saved"
+    else:
+        hyp, hyp_name = utils.hyp.load_hyp(config, len(train_split))
     model = models.restore(saved) if saved else models.prepare(config, hyp, dataset)
     model.data = config.data
     model.to(device, memory_format=torch.channels_last).freeze(config.freeze)  # type: ignore[call-overload]
     config = dataclasses.replace(config, imgsz=model.image_size)
     summary = training.survey(dataset, config, folder)
-    train_split, val_split = dataset.splits["train"], dataset.splits["val"]
     batch_size = training.choose_batch_size(config, hyp, model, len(train_split), devices, world, precision)
     config = dataclasses.replace(config, batch_size=batch_size)
     assert config.epochs is not None
@@ -152,7 +155,7 @@ def fit(run: Run, on_epoch: OnEpoch | None) -> None:
 def train_epoch(run: Run) -> bool:
     """Train to the end of the epoch. Returns False if the guard rolls the run back before that."""
     progress, recipe, guard = run.progress, run.recipe, run.guard
-    epoch = data.Epoch(progress.epoch, progress.epoch < recipe.mosaic_epochs, progress.class_weights)
+    epoch = recipe.epoch(progress.epoch, progress.class_weights)
     first = progress.position // recipe.batch_size
     stream = run.loader.batches((epoch, number) for number in range(first, recipe.batches))
     title = f"Epoch {epoch.number + 1}/{recipe.epochs}"
@@ -189,7 +192,7 @@ def end_epoch(run: Run) -> dict[str, float | None]:
     is_validated = done == recipe.epochs or (not config.noval and done % config.val_period == 0)
     is_kept = config.save_period > 0 and epoch % config.save_period == 0
     if is_validated or is_kept:
-        run.ema.estimate_norms(batch.inputs(run.step.device) for batch in run.loader.batches(keys))
+        run.ema.estimate_norms(run.loader.batches(keys), run.step.device, run.step.precision)
         # Statistics that were just estimated are pooled. Of running ones, rank 0's count.
         run.world.blend(run.ema.statistics, 1 / run.world.size if recipe.norm_batches else run.world.is_main)
     metrics = validate(run, model)[0] if is_validated else None

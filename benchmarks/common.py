@@ -1,6 +1,7 @@
 """What the benchmarks share. Importing this makes the checkout and the tests' helpers importable."""
 
 import contextlib
+import itertools
 import os
 import re
 import sys
@@ -16,7 +17,7 @@ sys.path[:0] = [str(ROOT), str(ROOT / "tests")]
 
 def show(header, rows):
     """Print a Markdown table."""
-    for row in [header, ["---"] * len(header), *rows]:
+    for row in itertools.chain([header, ["---"] * len(header)], rows):
         print("| " + " | ".join(map(str, row)) + " |", flush=True)
 
 

@@ -138,9 +138,14 @@ def write_coco(path):
 
 
 def read_coco(path):
-    """The process's whole peak of resident memory, torch included."""
+    """The process's whole peak of memory, with torch's, less the mapped files of libraries."""
+
+    def status(key):
+        return 1024 * int(Path("/proc/self/status").read_text().partition(key)[2].split()[0])
+
+    libraries = status("RssFile:")
     data.formats.coco.Annotations(Path(path).absolute())
-    return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+    return status("VmHWM:") - libraries
 
 
 def index_column(source, count):

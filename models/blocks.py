@@ -175,7 +175,8 @@ class C2f(Block):
         self.merge = Conv((2 + repeats) * hidden, channels)
 
     def forward(self, x: Tensor) -> Tensor:
-        parts = list(self.enter(x).chunk(2, 1))
+        bypass, entering = self.enter(x).chunk(2, 1)
+        parts = [bypass, entering.clone()]  # with channels last a half is strided, and several times slower to use
         for unit in self.units:
             parts.append(unit(parts[-1]))
         return self.merge(torch.cat(parts, 1))

@@ -57,12 +57,22 @@ class Suppression:
         most = max(_MIN_CANDIDATES, _CANDIDATES_A_DETECTION * self.max_detections)
         scores, order = scores[rows, classes].topk(min(most, len(rows)))
         boxes, classes = utils.boxes.to_corners(centres[rows[order]]), classes[order]
-        if len(boxes):
-            # batched_nms keeps classes apart by shifting them, which fails for negative coordinates.
-            kept = torchvision.ops.batched_nms(boxes - boxes.min(), scores, classes * (not self.agnostic), self.iou)
-            kept = kept.sort().values[: self.max_detections]
-            boxes, scores, classes = boxes[kept], scores[kept], classes[kept]
-        return boxes, scores, classes
+        kept = self._survivors(boxes, scores, classes * (not self.agnostic)) if len(boxes) else order
+        return boxes[kept], scores[kept], classes[kept]
+
+    def _survivors(self, boxes: Tensor, scores: Tensor, groups: Tensor) -> Tensor:
+        """Greedy NMS of boxes that are sorted by score.
+
+        A box's fate depends only on the better boxes that survive. So it takes a few at a time, and stops at enough.
+        """
+        # batched_nms keeps groups apart by shifting them, which fails for negative coordinates.
+        boxes, kept, done = boxes - boxes.min(), groups[:0], 0
+        while done < len(boxes) and len(kept) < self.max_detections:
+            end = min(done + max(done // 2, 2 * self.max_detections), len(boxes))
+            rivals, done = torch.cat([kept, torch.arange(done, end, device=boxes.device)]), end
+            won = torchvision.ops.batched_nms(boxes[rivals], scores[rivals], groups[rivals], self.iou)
+            kept = rivals[won.sort().values]
+        return kept[: self.max_detections]
 
 
 class Predictor:

@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+from census import Census
 from helpers import HEADS
 
 from boxwright import models, utils
@@ -14,9 +15,9 @@ from boxwright.utils.training import batch_size, network, norms, optimizer
 CPU, RATES = torch.device("cpu"), training.recipe.Rates(0.01, 0.01, 0.9)
 
 
-def make_step(precision="off", scale=None, clip_norm=10.0):
+def make_step(precision="off", scale=None, clip_norm=10.0, cfg=HEADS[1], optimizer="SGD"):
     torch.manual_seed(0)
-    model, hyp = models.Detector(models.read_spec(HEADS[1]), "abc", 64), utils.Hyp()
+    model, hyp = models.Detector(models.read_spec(cfg), "abc", 64), utils.Hyp(optimizer=optimizer)
     parts = (
         network.Network(model),
         models.build_loss(model, hyp),
@@ -97,6 +98,19 @@ def test_half_precisions_learn(precision):
     step, _ = make_step(precision)
     outcomes = [step([make_batch()], RATES) for _ in range(15)]
     assert outcomes[-1].applied and outcomes[-1].loss < outcomes[0].loss
+
+
+@pytest.mark.parametrize("cfg", HEADS)
+@pytest.mark.parametrize("optimizer", ["SGD", "Muon"])
+def test_the_host_reads_the_device_once_a_step_and_the_work_does_not_grow_with_the_boxes(cfg, optimizer):
+    (step, model), counts = make_step(cfg=cfg, optimizer=optimizer), []
+    for boxes in (1, 1, 20):
+        batch = make_batch()._replace(targets=make_batch().targets.repeat(boxes, 0))
+        with Census([*model.parameters(), *model.buffers(), batch.images]) as census:
+            assert step([batch], RATES).applied
+        assert census.reads == ["tolist"]
+        counts.append(census.operators)
+    assert counts[1] == counts[2] > 100
 
 
 def test_yolov5s_schedule():

@@ -70,7 +70,7 @@ class TrainOptions:
         low=-1,
     )
     hyp: str | dict[str, Any] = option(
-        "", "a hyp file; by default hyp.default.yaml, or hyp.finetune.yaml with --weights", "Training", fixed=True
+        "", "a hyp file; by default the packaged one that suits the run", "Training", fixed=True
     )
     set: tuple[str, ...] = option((), "hyp values that replace the file's", "Training", fixed=True, metavar="KEY=VALUE")
     optimizer: Optimizer | None = option(

@@ -1,8 +1,10 @@
 """What the machine offers this process: devices, precisions, CPUs and memory."""
 
+import ctypes
 import functools
 import math
 import os
+import platform
 import shutil
 import sys
 from collections.abc import Iterator
@@ -16,6 +18,7 @@ from . import console
 from .errors import InputError
 
 _HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -116,6 +119,8 @@ def configured(
     budget = max(cpus - default_workers(device, cpus), 1)
     torch.set_num_threads(threads[0] if "OMP_NUM_THREADS" in os.environ else budget)
     cv2.setNumThreads(0)
+    if device.type == "cpu":
+        _keep_freed_memory()
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
@@ -129,6 +134,14 @@ def configured(
         if deterministic:
             torch.use_deterministic_algorithms(modes[0])
         torch.backends.cudnn.benchmark = modes[1]
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands large blocks back to the kernel, so every step would fault its activations in anew, page by page."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, -1)
 
 
 def _cgroups(controller: str) -> Iterator[Path]:

@@ -13,6 +13,7 @@ from .options import option
 
 FORMAT = 1
 YOLOV5_BASE = "hyp.scratch-low.yaml"
+LARGE_RUN = 5_000_000  # images x epochs
 SUITABLE_RATES = {"SGD": 0.01, "Adam": 0.001, "AdamW": 0.002, "Muon": 0.003}
 
 _SHARE: dict[str, Any] = {"low": 0, "high": 1}
@@ -69,19 +70,30 @@ class Hyp:
     fliplr: float = option(0.5, "probability of a horizontal flip", **_SHARE)
     mosaic: float = option(1.0, "probability of a mosaic of four images", **_SHARE)
     mixup: float = option(0.0, "probability that a mosaic is blended with a second one", **_SHARE)
+    start_size: float = option(1.0, "share of --imgsz that the first epoch has; it grows from there", low=0.25, high=1)
     close_mosaic: int = option(0, "last epochs that have no mosaic", low=0)
 
     copy_paste: float = option(0.0, "accepted with a notice: it needs polygons, and we keep boxes only", **_SHARE)
     iou_t: float = option(0.2, "accepted and unused, as in YOLOv5")
 
 
-def load_hyp(config: TrainOptions) -> tuple[Hyp, str]:
+def default_recipe(config: TrainOptions, image_count: int) -> tuple[str, str]:
+    """The packaged recipe of a run that names none, and what it is chosen for."""
+    if image_count * (config.epochs or 1) >= LARGE_RUN:
+        return "hyp.large.yaml", f"a run that sees {LARGE_RUN:,} images or more"
+    if config.weights:
+        return "hyp.finetune.yaml", "a run from --weights"
+    return "hyp.default.yaml", "a run from scratch"
+
+
+def load_hyp(config: TrainOptions, image_count: int = 0) -> tuple[Hyp, str]:
     """The hyperparameters of a run and the name of their recipe: base < file < --set < flags."""
     if isinstance(config.hyp, dict):
         name, path, content = "from the options file", Path(config.options), dict(config.hyp)
     else:
-        name = config.hyp or ("hyp.finetune.yaml" if config.weights else "hyp.default.yaml")
-        path = files.find(name, "hyps") if config.hyp else files.PACKAGE / "hyps" / name
+        file, purpose = default_recipe(config, image_count)
+        name = config.hyp or f"{file}, the default for {purpose}"
+        path = files.find(config.hyp, "hyps") if config.hyp else files.PACKAGE / "hyps" / file
         content = text.read_yaml(path)
     _check_search(content.pop("found_with", None), config, name)
     inherited, own = _read(content, path)

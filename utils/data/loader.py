@@ -23,6 +23,7 @@ _PREFETCH = 2
 class Loader(Generic[Maker]):
     def __init__(self, maker: Maker, workers: int, device: torch.device) -> None:
         self.maker: Maker = maker
+        self.device = device
         self._keys: list[Any] = []
         self._told: set[str] = set()
         self._loader: DataLoader[Any] = DataLoader(
@@ -41,6 +42,10 @@ class Loader(Generic[Maker]):
 
     def batches(self, keys: Iterable[Any]) -> Iterator[Batch]:
         """The maker's batch for each key. A new call ends the one before."""
+        batches = self._on_host(keys)
+        return copied_ahead(batches, self.device) if self.device.type == "cuda" else batches
+
+    def _on_host(self, keys: Iterable[Any]) -> Iterator[Batch]:
         self._keys[:] = keys
         if not self._keys:
             return
@@ -87,6 +92,25 @@ class Loader(Generic[Maker]):
     def _kill_workers(self) -> None:
         for worker in getattr(self._loader._iterator, "_workers", ()):
             worker.kill()
+
+
+def copied_ahead(batches: Iterator[Batch], device: torch.device) -> Iterator[Batch]:
+    """The batches with their images on the device. Each is copied on a second stream while the one before is used."""
+    streams = torch.get_device_module(device)
+    computing, copying = streams.current_stream(device), streams.Stream()
+    ready: list[Batch] = []
+    try:
+        for batch in batches:
+            images = torch.empty_like(batch.images, device=device)
+            computing.wait_stream(copying)
+            copying.wait_stream(computing)  # which may still use the memory that `images` was given
+            with streams.stream(copying):
+                images.copy_(batch.images, non_blocking=True)
+            yield from ready
+            ready = [batch._replace(images=images)]
+    finally:
+        computing.wait_stream(copying)
+    yield from ready
 
 
 def fit_workers(workers: int, batch_bytes: int) -> int:

@@ -17,6 +17,7 @@ MIN_SIDE = 2
 MIN_AREA_LEFT = 0.1
 MAX_ASPECT = 100
 _MIN_ZOOM = 0.05
+_CORNERS = np.array([[0, 2, 2, 0], [1, 1, 3, 3]])  # the x, then the y, of each corner of a box
 
 
 @dataclass(frozen=True)
@@ -57,23 +58,20 @@ def plan_sample(sources: Sequence[Source], size: Size, side: int, hyp: Hyp, rand
     for first in range(0, len(sources), 4):
         view, zoom = _view(size, flips, hyp, random)
         tiles = _mosaic(sources, first, side, view, random) if len(sources) > 1 else [_centred(sources[0], side, view)]
+        moved, kept = _move_boxes(tiles, sources, size, zoom * side)
         layers.append(tiles)
-        for tile in tiles:
-            source = sources[tile.source]
-            moved, kept = _move_boxes(source.boxes, tile, size, zoom * side / max(source.size))
-            boxes.append(moved[kept])
-            classes.append(source.classes[kept])
+        boxes.append(moved[kept])
+        classes.append(np.concatenate([sources[tile.source].classes for tile in tiles])[kept])
     gains = 1 + random.uniform(-1, 1, 3) * (hyp.hsv_h, hyp.hsv_s, hyp.hsv_v)
     weight = random.beta(32, 32) if len(layers) > 1 else 1
     return Plan(layers, weight, gains, np.concatenate(boxes), np.concatenate(classes))
 
 
-def transform_corners(boxes: Array, matrix: Array) -> tuple[Array, Array]:
-    """The upright boxes around (n, 4) transformed ones, and whether each is wholly in front of the horizon."""
-    xs, ys = boxes[:, [0, 2, 2, 0]], boxes[:, [1, 1, 3, 3]]
-    x, y, depth = matrix[:, 0, None, None] * xs + matrix[:, 1, None, None] * ys + matrix[:, 2, None, None]
-    x, y = x / np.maximum(depth, 1e-3), y / np.maximum(depth, 1e-3)
-    return np.stack([x.min(1), y.min(1), x.max(1), y.max(1)], 1), depth.min(1) > 1e-3
+def transform_corners(boxes: Array, matrices: Array) -> tuple[Array, Array]:
+    """The upright boxes around (n, 4) that went through (n, 3, 3), and whether each is in front of the horizon."""
+    points = matrices[:, :, :2] @ boxes[:, _CORNERS] + matrices[:, :, 2:]
+    flat = points[:, :2] / np.maximum(points[:, 2:], 1e-3)
+    return np.concatenate([flat.min(2), flat.max(2)], 1), points[:, 2].min(1) > 1e-3
 
 
 def _placement(scale_x: float, scale_y: float, x: float, y: float) -> Array:
@@ -119,10 +117,14 @@ def _mosaic(sources: Sequence[Source], first: int, side: int, view: Array, rando
     return tiles
 
 
-def _move_boxes(boxes: Array, tile: Tile, size: Size, zoom: float) -> tuple[Array, Array]:
-    """A source's boxes in the output, and which of them are still worth learning."""
-    visible = np.minimum(np.maximum(boxes, tile.clip[:2] * 2), tile.clip[2:] * 2)
-    moved, in_front = transform_corners(visible, tile.matrix)
+def _move_boxes(tiles: list[Tile], sources: Sequence[Source], size: Size, side: float) -> tuple[Array, Array]:
+    """The boxes of all tiles in the output, where a source is `side` long, and which are still worth learning."""
+    own = [sources[tile.source] for tile in tiles]
+    boxes, counts = np.concatenate([source.boxes for source in own]), [len(source.boxes) for source in own]
+    low, high = np.array([(tile.clip[:2] * 2, tile.clip[2:] * 2) for tile in tiles]).repeat(counts, 0).swapaxes(0, 1)
+    zoom = np.array([side / max(source.size) for source in own]).repeat(counts)
+    visible = np.minimum(np.maximum(boxes, low), high)
+    moved, in_front = transform_corners(visible, np.array([tile.matrix for tile in tiles]).repeat(counts, 0))
     moved = np.minimum(np.maximum(moved, 0), size * 2)
     sides = moved[:, 2:] - moved[:, :2]
     shorter, longer = sides.min(1), sides.max(1)

@@ -17,19 +17,21 @@ def render(plan: Plan, sources: Sequence[Array], output: Array) -> None:
     canvases = [output, *(np.empty_like(output) for _ in plan.layers[1:])]
     for tiles, canvas in zip(plan.layers, canvases, strict=True):
         canvas.fill(GREY)
-        for tile in tiles:
-            _draw(tile, sources[tile.source], canvas)
+        for tile, reach in zip(tiles, _reaches(tiles, canvas), strict=True):
+            _draw(tile, sources[tile.source], canvas, *reach)
     if len(canvases) > 1:
         cv2.addWeighted(output, plan.first_weight, canvases[1], 1 - plan.first_weight, 0, dst=output)
 
 
-def _draw(tile: Tile, source: Array, canvas: Array) -> None:
-    """Warp a tile straight into the part of the canvas that it can reach."""
-    height, width = canvas.shape[:2]
-    (reach,), (in_front,) = transform_corners(np.array([tile.clip]), tile.matrix)
-    left, top, right, bottom = (
-        reach.clip(0, (width, height) * 2).round().astype(int) if in_front else (0, 0, width, height)
-    )
+def _reaches(tiles: list[Tile], canvas: Array) -> list[list[int]]:
+    """The corners of the part of the canvas that each tile can cover."""
+    far = canvas.shape[1::-1]
+    boxes, in_front = transform_corners(np.array([t.clip for t in tiles]), np.array([t.matrix for t in tiles]))
+    return list(np.where(in_front[:, None], boxes.clip(0, far * 2).round(), (0, 0, *far)).astype(int).tolist())
+
+
+def _draw(tile: Tile, source: Array, canvas: Array, left: int, top: int, right: int, bottom: int) -> None:
+    """Warp a tile straight into its part of the canvas."""
     if right <= left or bottom <= top:
         return
     x1, y1, x2, y2 = tile.clip
@@ -38,7 +40,7 @@ def _draw(tile: Tile, source: Array, canvas: Array) -> None:
     into_window = np.array([[1, 0, -left - 0.5], [0, 1, -top - 0.5], [0, 0, 1]])
     matrix = into_window @ tile.matrix @ into_source
     part, window = source[y1:y2, x1:x2], canvas[top:bottom, left:right]
-    size = int(right - left), int(bottom - top)
+    size = right - left, bottom - top
     if tile.matrix[2, :2].any():
         cv2.warpPerspective(part, matrix, size, window, cv2.INTER_LINEAR, cv2.BORDER_TRANSPARENT)
     else:

@@ -41,7 +41,7 @@ def is_search(given: dict[str, Any]) -> bool:
 
 def search(given: dict[str, Any], world: World, stop: processes.Stop, train: Train, summarise: Summarise) -> Path:
     """Start, resume or join a search, and work on it until it is done. Returns its folder."""
-    config, hyp = world.decide(lambda: _resolve(given))
+    config, saved_hyp = world.decide(lambda: _resolve(given))
     devices = [str(device) for device in world.devices(config.device)]
     dataset = training.open_dataset(config, world)
     if not dataset.splits["val"].sample_boxes(1)[0].size:
@@ -50,6 +50,8 @@ def search(given: dict[str, Any], world: World, stop: processes.Stop, train: Tra
             "Label it, or raise --fraction.",
             dataset.spec.file,
         )
+    count = len(dataset.splits["train"])
+    hyp = saved_hyp or world.decide(lambda: load_hyp(config, count)[0])
     model = summarise(config, hyp, dataset)
     # Trials open the index and the image cache that are built here.
     trial_config = dataclasses.replace(config, imgsz=model.image_size, trust_index=True)
@@ -71,7 +73,6 @@ def search(given: dict[str, Any], world: World, stop: processes.Stop, train: Tra
     with history.locked():
         if not history.header:
             assert config.epochs is not None
-            count = len(dataset.splits["train"])
             recipe = training.Recipe(
                 hyp, config.epochs, max(config.batch_size or 0, 0) or training.usual_batch_size(hyp, count), count
             )
@@ -84,8 +85,8 @@ def search(given: dict[str, Any], world: World, stop: processes.Stop, train: Tra
     return folder
 
 
-def _resolve(given: dict[str, Any]) -> tuple[TrainOptions, Hyp]:
-    """The options and the starting recipe: those given for a new search, and else those of the one that is there."""
+def _resolve(given: dict[str, Any]) -> tuple[TrainOptions, Hyp | None]:
+    """The options that were given for a new search, or else the options and the recipe of the one that is there."""
     given = {"evolve": None} | given
     lookup = given | {"evolve": 1, "resume": given.get("resume") or "auto"}
     folder = resume.find_run(lookup, FILE) if given.get("resume") or given.get("exist_ok") else None
@@ -94,8 +95,7 @@ def _resolve(given: dict[str, Any]) -> tuple[TrainOptions, Hyp]:
         history.read()
     if not folder or not history.header:
         joins = bool(given.get("resume") or given.get("exist_ok"))
-        config = resume.with_defaults(dataclasses.replace(TrainOptions(**given), resume="", exist_ok=joins))
-        return config, load_hyp(config)[0]
+        return resume.with_defaults(dataclasses.replace(TrainOptions(**given), resume="", exist_ok=joins)), None
     before, hyp = TrainOptions(**options.parse(TrainOptions, history.header["options"])), Hyp(**history.header["hyp"])
     if given["evolve"] and given["evolve"] < history.target:
         raise InputError(
@@ -119,7 +119,7 @@ def _check_same(history: History, config: TrainOptions, hyp: Hyp, identity: dict
         )
     )
     theirs = {
-        "recipe": history.header["hyp"],
+        "recipe": dataclasses.asdict(Hyp(**history.header["hyp"])),  # which fills in the keys of later releases
         **history.header,
         **{options.flag(name): value for name, value in history.header["options"].items()},
     }

@@ -5,8 +5,10 @@ from collections.abc import Iterable
 from typing import Any, Generic, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from .. import hardware
+from ..data import Batch
 from . import norms
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -15,30 +17,31 @@ Model = TypeVar("Model", bound=nn.Module)
 class Ema(Generic[Model]):
     def __init__(self, model: Model) -> None:
         self.model = copy.deepcopy(model).eval().requires_grad_(False)
-        self._live = [parameter for parameter in model.parameters() if parameter.requires_grad] + norms.statistics(
-            model
-        )
-        pairs = zip(self.model.parameters(), model.parameters(), strict=True)
         self.statistics = norms.statistics(self.model)
-        self._averaged = [averaged for averaged, live in pairs if live.requires_grad] + self.statistics
+        pairs = [
+            pair for pair in zip(self.model.parameters(), model.parameters(), strict=True) if pair[1].requires_grad
+        ]
+        self._averaged = [averaged for averaged, _ in pairs] + self.statistics
+        self._live = [live for _, live in pairs] + norms.statistics(model)
 
     @torch.no_grad()
     def update(self, decay: float) -> None:
         torch._foreach_lerp_(self._averaged, self._live, 1 - decay)
 
     @torch.no_grad()
-    def estimate_norms(self, batches: Iterable[Tensor]) -> None:
+    def estimate_norms(self, batches: Iterable[Batch], device: torch.device, precision: str) -> None:
         """Replace BatchNorm's statistics by their mean over these batches, if there are any.
 
         Early in a run the weights change faster than running statistics follow, and mAP is near 0 for that alone.
         """
         momenta = {module: module.momentum for module in self.model.modules() if isinstance(module, nn.BatchNorm2d)}
-        for seen, images in enumerate(batches, 1):
+        for seen, batch in enumerate(batches, 1):
             for norm in momenta:
                 norm.train().momentum = 1 / seen
                 if seen == 1:
                     norm.reset_running_stats()
-            self.model(images)
+            with hardware.autocast(device, precision):
+                self.model(batch.inputs(device))
         for norm, momentum in momenta.items():
             norm.eval().momentum = momentum
 

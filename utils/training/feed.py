@@ -117,9 +117,5 @@ class Feed:
         names, store = self.dataset.names, self.batches.store
         plots.labels(folder / "labels.jpg", store.split, summary["splits"]["train"]["boxes_per_class"], store.long_side)
         for number in range(min(_BATCH_PICTURES, self.recipe.batches)):
-            drawing.write_batch(
-                folder / f"train_batch{number}.jpg",
-                self.batches[data.Epoch(0, self.recipe.mosaic_epochs > 0), number],
-                names,
-            )
+            drawing.write_batch(folder / f"train_batch{number}.jpg", self.batches[self.recipe.epoch(0), number], names)
         drawing.write_turned(folder / "turned", self.dataset)

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from .recipe import Rates, Recipe
 
-# Jordan et al.'s quintic, which drives every singular value near 1 in five rounds.
-_NEWTON_SCHULZ = 3.4445, -4.7750, 2.0315
-_ROUNDS = 5
+# Of x, x^3 and x^5. Each is the minimax fit to 1 on the range that the one before leaves, so together they take every
+# singular value from 0.01 to 1 into 0.72 to 1.28.
+_QUINTICS = (8.0179, -22.9434, 16.6130), (3.6279, -2.6894, 0.5246), (2.6665, -1.9655, 0.4445)
 
 
 class Optimizer:
@@ -24,16 +24,9 @@ class Optimizer:
         roles: dict[str, list[Tensor]] = {"biases": [], "kernels": [], "norms": [], "hidden": []}
         for key, parameter in model.named_parameters():
             hidden = name == "Muon" and parameter.ndim > 1 and parameter.shape[1] > 1 and id(parameter) not in outer
-            role = (
-                "hidden"
-                if hidden
-                else "kernels"
-                if parameter.ndim > 1
-                else "biases"
-                if key.endswith("bias")
-                else "norms"
-            )
-            roles[role] += [parameter] if parameter.requires_grad else []
+            role = "kernels" if parameter.ndim > 1 else "biases" if key.endswith("bias") else "norms"
+            if parameter.requires_grad:
+                roles["hidden" if hidden else role].append(parameter)
         *groups, hidden_group = ({"params": parameters, "role": role} for role, parameters in roles.items())
 
         self.parts: list[torch.optim.Optimizer]
@@ -81,19 +74,16 @@ class Muon(torch.optim.Optimizer):
             for kernel in kernels:
                 if not self.state[kernel]:
                     self.state[kernel]["velocity"] = torch.zeros_like(kernel)
-            gradients, velocities = (
-                [kernel.grad for kernel in kernels],
-                [self.state[kernel]["velocity"] for kernel in kernels],
-            )
+            gradients = [kernel.grad for kernel in kernels]
+            velocities = [self.state[kernel]["velocity"] for kernel in kernels]
             torch._foreach_lerp_(velocities, gradients, 1 - group["momentum"])
             updates = torch._foreach_lerp(gradients, velocities, group["momentum"])
             torch._foreach_mul_(kernels, 1 - group["lr"] * group["weight_decay"])
 
             alike = defaultdict(list)
             for kernel, update in zip(kernels, updates, strict=True):
-                alike[kernel.shape].append(
-                    (kernel, update.permute(0, 2, 3, 1).flatten(1))
-                )  # a view, when channels are last
+                matrix = update.permute(0, 2, 3, 1).flatten(1)  # a view, when channels are last
+                alike[kernel.shape].append((kernel, matrix))
             for (outputs, inputs, rows, columns), pairs in alike.items():
                 matrices = orthogonalise(torch.stack([update for _, update in pairs]))
                 steps = matrices.reshape(-1, outputs, rows, columns, inputs).permute(0, 1, 4, 2, 3).unbind()
@@ -111,11 +101,13 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     tall = matrices.shape[1] > matrices.shape[2]
     x: Tensor = matrices.mT if tall else matrices
     x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
-    (a, b, c), gram = _NEWTON_SCHULZ, x @ x.mT
+    gram = x @ x.mT
+    bound = gram.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)  # on the largest singular value, squared
+    gram /= bound
     factors: list[Tensor] = []
-    for _ in range(_ROUNDS):
+    for a, b, c in _QUINTICS:
         gram = factors[-1] @ gram @ factors[-1] if factors else gram
         factors.append(torch.baddbmm(gram, gram, gram, beta=b, alpha=c))
         factors[-1].diagonal(dim1=1, dim2=2).add_(a)
-    x = functools.reduce(torch.bmm, reversed(factors)) @ x
+    x = functools.reduce(torch.bmm, reversed(factors)).mul_(bound.rsqrt()) @ x
     return x.mT if tall else x

@@ -128,7 +128,9 @@ def changed(
     """A saved run's options with the given ones applied. Those that would make it another run are refused."""
     given = {key: _absolute(value) if key in _PATHS else value for key, value in given.items() if value is not None}
     if choices := {key: given.pop(key) for key in _HYP_KEYS if key in given}:
-        base = before if "hyp" in choices else dataclasses.replace(before, hyp=dataclasses.asdict(hyp), set=())
+        base = before
+        if not choices.get("hyp"):
+            base, choices["hyp"] = dataclasses.replace(before, set=()), dataclasses.asdict(hyp)
         with console.muted():
             wanted = dataclasses.asdict(load_hyp(dataclasses.replace(base, **choices))[0])
         if differing := [key for key, value in dataclasses.asdict(hyp).items() if wanted[key] != value]:

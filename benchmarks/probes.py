@@ -1,0 +1,77 @@
+"""Rates of one part of a program. versus.py runs each function in that program's own environment."""
+
+import json
+import sys
+import time
+
+
+def peer_mosaics(_device, data, cache, batch, count):
+    """Mosaics a second at 640 px, colour included, after as many again to fill the store of recent images."""
+    import cv2
+    import torch
+    from ultralytics.cfg import get_cfg
+    from ultralytics.data import build_yolo_dataset
+    from ultralytics.data.utils import check_det_dataset
+
+    spec = check_det_dataset(data)
+    config = get_cfg(overrides={"imgsz": 640, "cache": cache == "ram"})
+    dataset = build_yolo_dataset(config, spec["train"], int(batch), spec)
+    cv2.setNumThreads(0)
+    torch.set_num_threads(1)
+    for first in (0, int(count)):
+        started = time.perf_counter()
+        for number in range(first, first + int(count), int(batch)):
+            dataset.collate_fn([dataset[sample] for sample in range(number, number + int(batch))])
+    return int(count) / (time.perf_counter() - started)
+
+
+def our_mosaics(_device, source, cache, batch, count, colour=""):
+    """The same, with the colour done by this one thread or left to the device."""
+    import common  # noqa: F401
+    import torch
+
+    from boxwright import utils
+    from boxwright.utils import data
+
+    cpu, batch, count = torch.device("cpu"), int(batch), int(count)
+    with utils.hardware.configured(cpu, 1):
+        torch.set_num_threads(1)
+        store = data.ImageStore(data.load_dataset(source, ["train"]).splits["train"], 640)
+        data.cache_images([store], cache)
+        sampler = data.Sampler(store.split, 0, batch, 640, 32, rect=False, multi_scale=False)
+        batches = data.TrainingBatches(store, sampler, utils.Hyp(), utils.World(), 10**10)
+        for first in (0, count // batch):
+            started = time.perf_counter()
+            for number in range(first, first + count // batch):
+                made = batches[data.Epoch(0), number]
+                if colour:
+                    made.inputs(cpu)
+    return count / (time.perf_counter() - started)
+
+
+def peer_validation(device, data, weights, images):
+    """Milliseconds an image of a whole validation of train, less its forward passes. One of val warms up."""
+    from ultralytics import YOLO
+
+    for split in ("val", "train"):
+        started = time.perf_counter()
+        result = YOLO(weights).val(data=data, split=split, imgsz=320, batch=16, conf=1e-6, device=device, plots=False)
+    return 1000 * (time.perf_counter() - started) / int(images) - result.speed["inference"]
+
+
+def our_validation(device, data, weights, images):
+    import common  # noqa: F401
+
+    from boxwright import val
+
+    val.report.validation.draw = lambda *_: None  # as the peer's plots=False
+    options = {"imgsz": 320, "batch_size": 16, "conf_thres": 1e-6, "iou_thres": 0.7, "device": device}
+    for split in ("val", "train"):
+        started = time.perf_counter()
+        folder = val.run(data=data, weights=weights, task=split, **options)["folder"]
+    whole = 1000 * (time.perf_counter() - started) / int(images)
+    return whole - json.loads((folder / "metrics.json").read_text())["milliseconds_an_image"]["network"]
+
+
+if __name__ == "__main__":
+    print(globals()[sys.argv[1]](*sys.argv[2:]))
