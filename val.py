@@ -34,11 +34,9 @@ def evaluate(
     """The metrics of a split, the same on all ranks, which share its batches. None if `interrupt` cuts it short."""
     batches, split = loader.maker, loader.maker.store.split
     scorer, id_ranks = utils.evaluation.Scorer(predictor.names, len(split), cap), split.id_ranks()
-    numbers, loss_sums, clock = (
-        range(world.rank, len(batches), world.size),
-        torch.zeros(()),
-        Stopwatch(predictor.device),
-    )
+    numbers = range(world.rank, len(batches), world.size)
+    loss_sums = torch.zeros(())
+    clock = Stopwatch(predictor.device)
     stopped = 0
     with console.progress("Validating", len(numbers), unit="batch") as bar:
         for batch in loader.batches(numbers):

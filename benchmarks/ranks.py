@@ -29,10 +29,8 @@ def median_seconds(function, count=7):
 
 def guard_seconds():
     """A step of batch 8 at 128 px, the shortest that users run, and the guard's work in it, timed on its own."""
-    model, hyp = (
-        models.Detector(models.read_spec("yolov8n.yaml"), "abc").to(memory_format=torch.channels_last),
-        utils.Hyp(optimizer="AdamW"),
-    )
+    model = models.Detector(models.read_spec("yolov8n.yaml"), "abc").to(memory_format=torch.channels_last)
+    hyp = utils.Hyp(optimizer="AdamW")
     optimizer, ema = training.Optimizer(model, training.Recipe(hyp, 1, 8, 8), []), training.Ema(model)
     step = training.Step(
         training.network.Network(model),
@@ -51,10 +49,8 @@ def guard_seconds():
         [],
     )
     whole = median_seconds(lambda: step([batch], training.recipe.Rates(0.001, 0.001, 0.9)))
-    state, statistics_ = (
-        checkpoint.state_of({"model": model, "ema": ema, "optimizer": optimizer}),
-        norms.statistics(model),
-    )
+    state = checkpoint.state_of({"model": model, "ema": ema, "optimizer": optimizer})
+    statistics_ = norms.statistics(model)
     each_step = median_seconds(lambda: (norms.joined(statistics_), (norms.joined(statistics_) * 0).sum()))
     snapshot = median_seconds(lambda: checkpoint.is_finite(state) and checkpoint.host_copy(state))
     return whole, each_step + snapshot / guard.HEALTHY_INTERVAL

@@ -124,10 +124,8 @@ def test_batches_do_not_depend_on_workers_or_cache(tiny, method):
 
 @pytest.mark.parametrize("options", [{}, {"rect": True}, {"multi_scale": True}])
 def test_ranks_take_slices_of_one_batch(tiny, options):
-    whole, parts = (
-        stream(maker(tiny["data"], **options)),
-        [stream(maker(tiny["data"], rank=rank, size=3, **options)) for rank in range(3)],
-    )
+    whole = stream(maker(tiny["data"], **options))
+    parts = [stream(maker(tiny["data"], rank=rank, size=3, **options)) for rank in range(3)]
     for (pixels, *_), *slices in zip(whole, *parts, strict=True):
         assert torch.equal(pixels, torch.cat([part[0] for part in slices]))
     sides = {batch[0].shape[1] for batch in whole}
@@ -157,11 +155,9 @@ def test_rect_batches_hold_images_of_like_shape():
 
 
 def test_an_uncached_image_is_decoded_about_once_an_epoch(monkeypatch):
-    batches, reads, original = (
-        maker(write_tiny_dataset(Path("set"), train=300) / "data.yaml", batch_size=1),
-        Counter(),
-        images.read_shrunk,
-    )
+    batches = maker(write_tiny_dataset(Path("set"), train=300) / "data.yaml", batch_size=1)
+    reads = Counter()
+    original = images.read_shrunk
     batches.hyp = utils.Hyp()
     monkeypatch.setattr(
         images, "read_shrunk", lambda path, *rest: reads.update([number >= 72]) or original(path, *rest)

@@ -39,11 +39,9 @@ def test_a_deterministic_resume_is_exact(gpu, cfg):
 
 @pytest.mark.parametrize("cfg", HEADS)
 def test_the_loss_is_the_cpus_and_never_waits_for_the_device(cfg):
-    model, images, targets = (
-        models.Detector(models.read_spec(cfg), "abc", 64),
-        torch.rand(2, 3, 64, 64),
-        torch.tensor([[0, 1, 10.0, 10, 34, 34]]),
-    )
+    model = models.Detector(models.read_spec(cfg), "abc", 64)
+    images = torch.rand(2, 3, 64, 64)
+    targets = torch.tensor([[0, 1, 10.0, 10, 34, 34]])
     loss, outputs = models.build_loss(model, utils.Hyp()), [output.detach() for output in model(images)]
     expected, on_device = loss(outputs, targets).terms(), [output.cuda() for output in outputs]
     model.cuda()

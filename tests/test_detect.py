@@ -181,12 +181,10 @@ def test_awkward_class_names_stay_text(weights, photo, tiny):
 def test_an_output_video_lasts_as_long_as_its_input(weights, photo, monkeypatch, rate, stride, stated):
     class Unstated:
         def __init__(self, capture):
-            self.grab, self.retrieve, self.release, self.isOpened = (
-                capture.grab,
-                capture.retrieve,
-                capture.release,
-                capture.isOpened,
-            )
+            self.grab = capture.grab
+            self.retrieve = capture.retrieve
+            self.release = capture.release
+            self.isOpened = capture.isOpened
             self.get = lambda key: 0 if key == cv2.CAP_PROP_FPS else capture.get(key)
 
     original = reader._open

@@ -51,10 +51,8 @@ def test_task_alignment_equals_a_dense_one(seed):
         [[(x + 0.5) * s, (y + 0.5) * s] for rows, columns, s in grids for y in range(rows) for x in range(columns)]
     )
     reach = 4 + 25 * torch.rand(2, len(centres), 4, generator=generator)
-    boxes, logits = (
-        torch.cat([centres - reach[..., :2], centres + reach[..., 2:]], 2),
-        torch.randn(2, len(centres), 3, generator=generator),
-    )
+    boxes = torch.cat([centres - reach[..., :2], centres + reach[..., 2:]], 2)
+    logits = torch.randn(2, len(centres), 3, generator=generator)
     targets = torch.cat(
         [
             torch.randint(2, (9, 1), generator=generator),
@@ -128,10 +126,8 @@ def test_clustering_finds_the_sizes_that_are_there():
 
 
 def test_suppression_keeps_classes_apart_at_negative_coordinates():
-    centres, scores = (
-        torch.tensor([[10.0, 10, 20, 20], [-11, -11, 20, 20], [10, 10, 19, 19]]),
-        torch.tensor([[0.9, 0], [0, 0.8], [0.7, 0.6]]),
-    )
+    centres = torch.tensor([[10.0, 10, 20, 20], [-11, -11, 20, 20], [10, 10, 19, 19]])
+    scores = torch.tensor([[0.9, 0], [0, 0.8], [0.7, 0.6]])
     assert models.Suppression()(centres, scores)[2].tolist() == [0, 1]
     assert models.Suppression(multi_label=True)(centres, scores)[1].tolist() == pytest.approx([0.9, 0.8, 0.6])
     assert models.Suppression(multi_label=True, agnostic=True)(centres, scores)[1].tolist() == pytest.approx([0.9, 0.8])

@@ -70,11 +70,10 @@ def test_an_install_trains_from_anywhere(tiny, way):
 
     Path("utils.py").write_text("raise SystemExit('the own utils of a user were imported')")
     # Without the site module no .pth file is read, so an editable install cannot stand in for this one.
-    python, environment = (
-        [sys.executable, "-S"],
-        os.environ
-        | {"PYTHONPATH": os.pathsep.join([str(site), *(path for path in sys.path if "site-packages" in path)])},
-    )
+    python = [sys.executable, "-S"]
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join([str(site), *(path for path in sys.path if "site-packages" in path)])
+    }
     entry = [site / "bin" / "boxwright-train"] if way == "wheel" else ["-m", "boxwright.train"]
     output = run(*python, *entry, *flags(**tiny | {"cfg": "yolov5n.yaml", "epochs": 1}), env=environment)
     assert "Boxwright 0." in output and "boxwright-detect --weights runs/train/exp/weights/best.pt" in output

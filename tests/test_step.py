@@ -144,10 +144,8 @@ def test_one_epoch_is_a_sensible_run_under_our_recipe():
 @pytest.mark.parametrize("shape", [(16, 8, 3, 3), (48, 16, 1, 1)])
 def test_muon_equals_torchs_on_the_flattened_kernel(shape):
     torch.manual_seed(0)
-    kernel, matrix = (
-        torch.zeros(shape, requires_grad=True),
-        torch.zeros(shape[0], math.prod(shape[1:]), requires_grad=True),
-    )
+    kernel = torch.zeros(shape, requires_grad=True)
+    matrix = torch.zeros(shape[0], math.prod(shape[1:]), requires_grad=True)
     ours = optimizer.Muon([{"params": [kernel], "lr": 0.01, "weight_decay": 0.1}])
     theirs = torch.optim.Muon([matrix], lr=0.01, weight_decay=0.1, momentum=0.9, adjust_lr_fn="match_rms_adamw")
     for _ in range(3):

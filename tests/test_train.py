@@ -59,10 +59,8 @@ def test_val_matches_classes_by_name(trained, capsys):
     for file in root.glob("labels/*/*"):
         file.write_text(re.sub(r"(?m)^\d", lambda match: str(2 - int(match[0])), file.read_text()))
     (root / "data.yaml").write_text("val: images/val\nnames: [triangle, box, circle]\n")
-    before, after = (
-        json.loads((trained / "metrics.json").read_text())["per_class"],
-        val.run(weights=weights, data=root, task="speed", conf=0.001, iou=0.6)["per_class"],
-    )
+    before = json.loads((trained / "metrics.json").read_text())["per_class"]
+    after = val.run(weights=weights, data=root, task="speed", conf=0.001, iou=0.6)["per_class"]
     assert after["box"]["map"] == 0 and after["circle"]["map"] > 0
     assert after["circle"]["map"] == pytest.approx(before["circle"]["map"], abs=0.05)
     assert re.search(r"does not know.*box.*\n.*lacks.*square", capsys.readouterr().out)

@@ -222,11 +222,9 @@ def _layer(section: Section, number: int) -> Layer:
             block, sources = "concat", earlier("layers")
             arguments = {"groups": section.get("groups", int, 1), "group": section.get("group_id", int, 0)}
         case "shortcut":
-            block, sources, activation = (
-                "shortcut",
-                (*sources, *earlier("from")),
-                section.get("activation", str, "linear"),
-            )
+            block = "shortcut"
+            sources = (*sources, *earlier("from"))
+            activation = section.get("activation", str, "linear")
         case "maxpool" | "max":
             block, stride = "max_pool", section.get("stride", int, 1)
             kernel = section.get("size", int, stride)

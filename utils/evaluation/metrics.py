@@ -76,10 +76,8 @@ class Metrics:
         curves, precisions = self.curves(), self.average_precision
         best = int(np.nansum(curves["f1"], 0).argmax())
         # A class that is never detected has earned no precision.
-        precision, recall = (
-            curves["precision"][:, best] * (self.true_by_confidence[:, best] > 0),
-            curves["recall"][:, best],
-        )
+        precision = curves["precision"][:, best] * (self.true_by_confidence[:, best] > 0)
+        recall = curves["recall"][:, best]
 
         def of(classes: slice) -> dict[str, float | None]:
             columns = {

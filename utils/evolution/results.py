@@ -79,10 +79,8 @@ def draw(path: Path, history: History, space: Space) -> None:
 
         panel_rows, lefts = np.divmod(np.arange(len(space.ranges)), _PANELS_A_ROW)
         bottoms = -1.0 * panel_rows
-        xs, ys = (
-            lefts + 0.85 * positions,
-            bottoms + 0.65 * ((fitness - fitness.min()) / (np.ptp(fitness) or 1))[:, None] + 0.03,
-        )
+        xs = lefts + 0.85 * positions
+        ys = bottoms + 0.65 * ((fitness - fitness.min()) / (np.ptp(fitness) or 1))[:, None] + 0.03
         by_gene.plot(xs[~whole].ravel(), ys[~whole].ravel(), ".", color="0.7", ms=3)
         by_gene.plot(xs[whole].ravel(), ys[whole].ravel(), "C0.", ms=4)
         by_gene.plot(xs[best], ys[best], "C3+", ms=10)

@@ -34,15 +34,13 @@ class Search:
         world: World,
         stop: processes.Stop,
     ) -> None:
-        self.folder, self.history, self.config, self.hyp, self.train, self.world, self.stop = (
-            folder,
-            history,
-            config,
-            hyp,
-            train,
-            world,
-            stop,
-        )
+        self.folder = folder
+        self.history = history
+        self.config = config
+        self.hyp = hyp
+        self.train = train
+        self.world = world
+        self.stop = stop
         self.space = Space.from_dict(history.header["space"])
         self.own_genes = {name: getattr(hyp, name) for name in self.space.ranges}
         self.scratch = folder / ".trials"

@@ -92,10 +92,8 @@ class Outputs:
 
     def _write(self, frame: Frame, found: Detections) -> None:
         config, source = self.config, frame.source
-        stem, size = (
-            source.stem + (f"_{frame.number}" if frame.number else ""),
-            (frame.image.shape[1], frame.image.shape[0]),
-        )
+        stem = source.stem + (f"_{frame.number}" if frame.number else "")
+        size = (frame.image.shape[1], frame.image.shape[0])
         if config.save_txt:
             tables.write_labels(
                 self.folder / "labels" / f"{stem}.txt", found, size, config.save_conf, corners=config.save_format == 1

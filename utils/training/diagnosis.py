@@ -48,24 +48,22 @@ def diagnose(step: Step, batches: Sequence[Batch], outcome: Outcome, ceiling: fl
 
     cause: Cause
     if not repeating:
-        cause, reason = (
-            "hardware",
+        cause = "hardware"
+        reason = (
             "The same batch is fine when replayed, so suspect the hardware: "
-            f"{'; '.join(rank.place for rank in witnesses)}.",
+            f"{'; '.join(rank.place for rank in witnesses)}."
         )
     elif not any(rank.in_fp32.bad for rank in repeating):
         layer = next((rank.again.layer for rank in repeating if rank.again.layer), "")
         where = f"the first layer to overflow is {layer}" if layer else "the backward pass overflows"
-        cause, reason = (
-            "precision",
+        cause = "precision"
+        reason = (
             f"The batch fails again in {step.precision} and is fine in fp32, so it is the precision: "
-            f"{where} ({repeating[0].place}).",
+            f"{where} ({repeating[0].place})."
         )
     else:
-        cause, reason = (
-            "learning rate",
-            "The batch fails again, in fp32 too, so suspect the learning rate: lower lr0, or lengthen the warm-up.",
-        )
+        cause = "learning rate"
+        reason = "The batch fails again, in fp32 too, so suspect the learning rate: lower lr0, or lengthen the warm-up."
     names = console.listing((file for rank in repeating or witnesses for file in rank.files), 32)
     return Verdict(cause, f"{reason}\n  The batch: {names}")
 

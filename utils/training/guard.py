@@ -137,11 +137,9 @@ class Guard:
             state = checkpoint.state_of(self.parts)
             if not self.step.world.any(not checkpoint.is_finite(state)):
                 self.snapshot = checkpoint.host_copy(state)
-                record.usual_loss, record.highest_loss, record.healthy_steps = (
-                    record.highest_loss or record.usual_loss,
-                    0.0,
-                    0,
-                )
+                record.usual_loss = record.highest_loss or record.usual_loss
+                record.highest_loss = 0.0
+                record.healthy_steps = 0
                 record.rollbacks *= self.progress.steps <= record.failed_at
 
     def _switch_precision(self) -> None:

@@ -85,12 +85,7 @@ class RunFolder:
         """Write what the run is. `choices` are the automatic options as resolved, which a resume makes anew."""
         self._setup = {"options": resume.stored(config), "hyp": dataclasses.asdict(hyp), "circumstances": circumstances}
         # With the whole hyp inside, this one file repeats the run.
-        resolved = {
-            "hyp": dataclasses.asdict(hyp),
-            "set": (),
-            "optimizer": None,
-            "label_smoothing": None,
-        }
+        resolved = {"hyp": dataclasses.asdict(hyp), "set": (), "optimizer": None, "label_smoothing": None}
         files.write_yaml(
             self.path / "opt.yaml",
             {"format": resume.OPTIONS_FORMAT, **resume.stored(config), **choices, **resolved},
