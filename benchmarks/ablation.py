@@ -11,21 +11,20 @@ from boxwright import train, utils
 
 TUNED = {"weights": common.SHARED / "weights" / "yolov5n.pt"}
 COLUMNS = {
-    "BCCD": {"data": "bccd", "epochs": 5},
+    "BCCD": {"data": "bccd", "epochs": 4},
     "Aquarium": {"data": "aquarium", "epochs": 8},
-    "BCCD, fine-tuned": {"data": "bccd", "epochs": 5, **TUNED},
-    "Aquarium, fine-tuned": {"data": "aquarium", "epochs": 5, **TUNED},
+    "BCCD, fine-tuned": {"data": "bccd", "epochs": 4, **TUNED},
+    "Aquarium, fine-tuned": {"data": "aquarium", "epochs": 4, **TUNED},
 }
 CHANGES = {
     "the defaults": {},
     "`--seed 1`": {"seed": 1},
-    "`--seed 2`": {"seed": 2},
     "`--optimizer AdamW`": {"optimizer": "AdamW"},
     "`--hyp hyp.scratch-low.yaml`": {"hyp": "hyp.scratch-low.yaml"},
     "`--batch 32`": {"batch_size": 32},
     "`--nan-to-zero`": {"nan_to_zero": True},
 }
-for setting in ("clip_norm=0", "clip_norm=100", "warmup_epochs=0", "ema_decay=0", "norm_batches=0"):
+for setting in ("clip_norm=0", "clip_norm=100", "lr0=0.003", "mosaic=0 scale=0.2", "ema_decay=0", "norm_batches=0"):
     CHANGES[f"`{setting}`"] = {"set": setting.split()}
 
 

@@ -7,13 +7,7 @@ import common
 
 from boxwright import train, utils, val
 
-OPTIONS = {
-    "data": common.SHARED / "data" / "bccd",
-    "weights": common.SHARED / "weights" / "yolov5n.pt",
-    "imgsz": 96,
-    "epochs": 4,
-    "batch_size": 8,
-}
+OPTIONS = {"data": common.SHARED / "data" / "bccd", "imgsz": 96, "epochs": 6, "batch_size": 8, "noval": True}
 SEEDS = (101, 102, 103)
 
 
@@ -28,7 +22,7 @@ def on_test(hyp):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--hyp", nargs="+", default=["hyp.scratch-low.yaml", "hyp.default.yaml"])
+    parser.add_argument("--hyp", nargs="+", default=["hyp.scratch-low.yaml", "hyp.short.yaml"])
     parser.add_argument("--trials", type=int, default=30)
     options = parser.parse_args()
     rows = [

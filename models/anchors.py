@@ -9,12 +9,14 @@ from .heads import AnchorHead
 from .spec import ModelSpec
 
 GOOD_RECALL = 0.98
+# New anchors cost a trained head what it knows, and a short run does not win that back.
+TRAINED_RECALL = 0.8
 _SAMPLE = 5000
 _MUTATIONS = 500
 _MIN_SIDE = 2
 
 
-def fit_anchors(model: Detector, split: utils.data.Split, threshold: float) -> ModelSpec:
+def fit_anchors(model: Detector, split: utils.data.Split, threshold: float, enough: float = GOOD_RECALL) -> ModelSpec:
     """The model's spec, with new anchors if it has only their number, or if too few boxes match one."""
     head, spec = model.head, model.spec
     if not isinstance(head, AnchorHead):
@@ -26,9 +28,7 @@ def fit_anchors(model: Detector, split: utils.data.Split, threshold: float) -> M
         return spec
     before = _recall(sizes, head.anchors.numpy(), threshold)
     anchors = (
-        head.anchors.numpy()
-        if spec.head.anchors and before > GOOD_RECALL
-        else cluster(sizes, len(head.anchors), threshold)
+        head.anchors.numpy() if spec.head.anchors and before > enough else cluster(sizes, len(head.anchors), threshold)
     )
     after = _recall(sizes, anchors, threshold)
     if spec.head.anchors and after <= before:

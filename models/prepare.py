@@ -8,7 +8,7 @@ import torch
 from boxwright import utils
 
 from . import weights
-from .anchors import fit_anchors
+from .anchors import GOOD_RECALL, TRAINED_RECALL, fit_anchors
 from .detector import Detector
 from .foreign import darknet
 from .heads import AnchorFreeHead
@@ -37,11 +37,11 @@ def prepare(config: utils.TrainOptions, hyp: utils.Hyp, dataset: utils.data.Data
         torch.default_generator.manual_seed(config.seed)
         model = Detector(spec, dataset.names)
         model.image_size = utils.images.fit_to_stride(config.imgsz or model.image_size, model.stride)
-        if (
-            not config.noautoanchor
-            and (fitted := fit_anchors(model, dataset.splits["train"], hyp.anchor_t)) != model.spec
-        ):
-            model = Detector(fitted, dataset.names, model.image_size)
+        if not config.noautoanchor:
+            is_trained = hyp.fit_to_run and source is not None and source.spec.head.anchors == spec.head.anchors
+            enough = TRAINED_RECALL if is_trained else GOOD_RECALL
+            if (fitted := fit_anchors(model, dataset.splits["train"], hyp.anchor_t, enough)) != model.spec:
+                model = Detector(fitted, dataset.names, model.image_size)
     if source:
         weights.transfer(source, state, model)
     return model

@@ -109,6 +109,14 @@ def stream(batches, workers=0):
         ]
 
 
+def test_copying_ahead_changes_no_batch(tiny):
+    batches = [maker(tiny["data"])[data.Epoch(0), number] for number in range(3)]
+    copies = list(data.loader.copied_ahead(iter(batches), CPU))
+    for batch, copy in zip(batches, copies, strict=True):
+        assert torch.equal(batch.images, copy.images) and batch.images is not copy.images
+        assert batch.targets is copy.targets
+
+
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_batches_do_not_depend_on_workers_or_cache(tiny, method):
     before = multiprocessing.get_start_method()

@@ -53,6 +53,15 @@ def test_the_loss_is_the_cpus_and_never_waits_for_the_device(cfg):
     torch.testing.assert_close(terms.cpu(), expected, rtol=1e-4, atol=1e-5)
 
 
+def test_batches_that_are_copied_ahead_arrive_whole():
+    pixels = [torch.full((64, 640, 640, 3), value, dtype=torch.uint8).pin_memory() for value in range(8)]
+    batches = (utils.data.Batch(images, None, None, [], []) for images in pixels)
+    ends = [
+        batch.images.float().aminmax() for batch in utils.data.loader.copied_ahead(batches, torch.device("cuda", 0))
+    ]
+    assert [(low.item(), high.item()) for low, high in ends] == [(value, value) for value in range(8)]
+
+
 def test_half_validation_and_export(trained):
     weights, expected = trained / "weights" / "best.pt", json.loads((trained / "metrics.json").read_text())["map"]
     assert val.run(weights=weights, device="0", half=True)["map"] == pytest.approx(expected, abs=0.02)

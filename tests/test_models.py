@@ -125,6 +125,16 @@ def test_clustering_finds_the_sizes_that_are_there():
     np.testing.assert_allclose(found[found[:, 0].argsort()], true, rtol=0.05)
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_suppression_in_parts_keeps_what_one_pass_would(seed):
+    torch.manual_seed(seed)
+    centres, scores = torch.rand(900, 4) * 12 * (seed + 1) + 20, torch.rand(900, 3)
+    best, classes = scores.max(1)
+    corners, limit = utils.boxes.to_corners(centres), 10 * seed + 5
+    kept = torchvision.ops.batched_nms(corners, best, classes, 0.3)[:limit]
+    assert torch.equal(models.Suppression(0, 0.3, limit)(centres, scores)[0], corners[kept])
+
+
 def test_suppression_keeps_classes_apart_at_negative_coordinates():
     centres = torch.tensor([[10.0, 10, 20, 20], [-11, -11, 20, 20], [10, 10, 19, 19]])
     scores = torch.tensor([[0.9, 0], [0, 0.8], [0.7, 0.6]])

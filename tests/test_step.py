@@ -142,7 +142,7 @@ def test_one_epoch_is_a_sensible_run_under_our_recipe():
 
 
 @pytest.mark.parametrize("shape", [(16, 8, 3, 3), (48, 16, 1, 1)])
-def test_muon_equals_torchs_on_the_flattened_kernel(shape):
+def test_muon_is_close_to_torchs_on_the_flattened_kernel(shape):
     torch.manual_seed(0)
     kernel = torch.zeros(shape, requires_grad=True)
     matrix = torch.zeros(shape[0], math.prod(shape[1:]), requires_grad=True)
@@ -153,7 +153,18 @@ def test_muon_equals_torchs_on_the_flattened_kernel(shape):
         matrix.grad = kernel.grad.flatten(1).clone()
         ours.step()
         theirs.step()
-    assert (kernel.flatten(1) - matrix).norm() < 0.05 * matrix.norm()  # torch's computes in bf16
+    assert (kernel.flatten(1) - matrix).norm() < 0.3 * matrix.norm()  # each is about a fifth from the exact one
+
+
+@pytest.mark.parametrize("rows, columns, scale", [(32, 96, 1), (96, 32, 1e-4), (32, 32, 1e4)])
+def test_orthogonalising_keeps_the_singular_vectors_and_evens_their_values(rows, columns, scale):
+    torch.manual_seed(0)
+    left, _, right = torch.linalg.svd(torch.randn(rows, columns), full_matrices=False)
+    matrices = torch.stack([left * torch.logspace(0, -1.8, 32) @ right * scale, torch.zeros(rows, columns)])
+    result, of_zeros = optimizer.orthogonalise(matrices)
+    values = left.T @ result @ right.T
+    assert (values - torch.eye(32)).abs().max() < 0.29 and (values - values.diag().diag()).abs().max() < 0.01
+    assert not of_zeros.any()
 
 
 def test_only_kernels_decay():

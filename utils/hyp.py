@@ -13,7 +13,7 @@ from .options import option
 
 FORMAT = 1
 YOLOV5_BASE = "hyp.scratch-low.yaml"
-LARGE_RUN = 5_000_000  # images x epochs
+SHORT_RUN, LARGE_RUN = 5000, 5_000_000  # images x epochs
 SUITABLE_RATES = {"SGD": 0.01, "Adam": 0.001, "AdamW": 0.002, "Muon": 0.003}
 
 _SHARE: dict[str, Any] = {"low": 0, "high": 1}
@@ -70,7 +70,6 @@ class Hyp:
     fliplr: float = option(0.5, "probability of a horizontal flip", **_SHARE)
     mosaic: float = option(1.0, "probability of a mosaic of four images", **_SHARE)
     mixup: float = option(0.0, "probability that a mosaic is blended with a second one", **_SHARE)
-    start_size: float = option(1.0, "share of --imgsz that the first epoch has; it grows from there", low=0.25, high=1)
     close_mosaic: int = option(0, "last epochs that have no mosaic", low=0)
 
     copy_paste: float = option(0.0, "accepted with a notice: it needs polygons, and we keep boxes only", **_SHARE)
@@ -79,10 +78,13 @@ class Hyp:
 
 def default_recipe(config: TrainOptions, image_count: int) -> tuple[str, str]:
     """The packaged recipe of a run that names none, and what it is chosen for."""
-    if image_count * (config.epochs or 1) >= LARGE_RUN:
+    seen = image_count * (config.epochs or 0)
+    if seen >= LARGE_RUN:
         return "hyp.large.yaml", f"a run that sees {LARGE_RUN:,} images or more"
     if config.weights:
         return "hyp.finetune.yaml", "a run from --weights"
+    if 0 < seen < SHORT_RUN:
+        return "hyp.short.yaml", f"a run from scratch that sees under {SHORT_RUN:,} images"
     return "hyp.default.yaml", "a run from scratch"
 
 

@@ -29,7 +29,6 @@ class Epoch:
     number: int
     mosaic: bool = True
     class_weights: tuple[float, ...] | None = None
-    size: float = 1.0  # as a share of the image size
 
 
 class Sampler:
@@ -64,12 +63,12 @@ class Sampler:
 
     def shape(self, epoch: Epoch, batch: int) -> tuple[Size, int]:
         """The size of a batch's images, and the long side that a source image has in them before any zoom."""
-        strides = round(epoch.size * self.image_size / self.stride)
+        side = self.image_size
         if self.multi_scale:
-            strides = int(
-                self.random(Stream.SHAPE, epoch, batch).integers(math.ceil(strides / 2), strides * 3 // 2 + 1)
-            )
-        side, extent = max(strides, 2) * self.stride, np.ones(2)
+            strides = self.image_size // self.stride
+            random = self.random(Stream.SHAPE, epoch, batch)
+            side = int(random.integers(max(math.ceil(strides / 2), 2), strides * 3 // 2 + 1)) * self.stride
+        extent = np.ones(2)
         if self.rect:
             sizes = self.split.index.sizes[self.split.rows[self.order(epoch)[batch]]]
             extent = (sizes / sizes.max(1, keepdims=True)).max(0)

@@ -12,7 +12,6 @@ from ..hyp import Hyp
 _MIN_YOLOV5_WARMUP = 100  # batches
 # With `fit_to_run`, the largest share of the run that each of these may take.
 _WARMUP_SHARE, _CLOSING_SHARE, _AVERAGING_SHARE = 0.2, 0.2, 0.05
-_GROWING_SHARE = 0.8
 
 
 class Rates(NamedTuple):
@@ -63,11 +62,6 @@ class Recipe:
         return max(self.epochs - closing, 0)
 
     @property
-    def growing_epochs(self) -> int:
-        """How many of the first epochs have smaller images."""
-        return int(_GROWING_SHARE * self.epochs) if self.hyp.start_size < 1 else 0
-
-    @property
     def averaging(self) -> tuple[float, float]:
         """The EMA's decay and ramp. A short run averages over few steps, or it would keep its first weights."""
         if not self.hyp.fit_to_run:
@@ -80,8 +74,7 @@ class Recipe:
         return min(self.hyp.norm_batches, math.ceil(self.batches / 4))
 
     def epoch(self, number: int, class_weights: tuple[float, ...] | None = None) -> Epoch:
-        size = _between(self.hyp.start_size, 1, min(number / self.growing_epochs, 1)) if self.growing_epochs else 1
-        return Epoch(number, number < self.mosaic_epochs, class_weights, size)
+        return Epoch(number, number < self.mosaic_epochs, class_weights)
 
     def ema_decay(self, updates: int) -> float:
         decay, ramp = self.averaging
