@@ -13,9 +13,8 @@ console, media = utils.console, utils.media
 
 def class_numbers(words: Sequence[str], names: Sequence[str]) -> tuple[int, ...]:
     """The classes that --classes means."""
-    numbers = {name: number for number, name in enumerate(names)} | {
-        str(number): number for number in range(len(names))
-    }
+    numbers = {name: number for number, name in enumerate(names)}
+    numbers |= {str(number): number for number in range(len(names))}
     for word in words:
         if word not in numbers:
             remedy = f"Its numbers run from 0 to {len(names) - 1}." if word.isdecimal() else utils.suggest(word, names)

@@ -212,13 +212,8 @@ def run(**options: Any) -> dict[str, Any]:
         folder = utils.files.output_folder(config.project, config.name, config.exist_ok)
         writers = [label_files(folder / "labels", split, dataset.names, config.save_conf)] if config.save_txt else []
         if config.save_json:
-            writers.append(
-                stack.enter_context(
-                    coco_results(
-                        folder / f"{Path(config.weights).stem}_predictions.json", split, dataset.category_ids(task)
-                    )
-                )
-            )
+            results = folder / f"{Path(config.weights).stem}_predictions.json"
+            writers.append(stack.enter_context(coco_results(results, split, dataset.category_ids(task))))
         metrics = evaluate(predictor, loader, world, cap=config.metric_cap, on_image=writers)
         assert metrics is not None
         write_reports(folder, metrics, predictor, batches, pictures=config.task != "speed", every_class=config.verbose)

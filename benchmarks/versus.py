@@ -7,6 +7,7 @@ import argparse
 import contextlib
 import itertools
 import json
+import math
 import os
 import statistics
 from pathlib import Path
@@ -21,10 +22,9 @@ PEER_EPOCHS = 30
 # The peer's best known flags for a short run on small data.
 SKILLED = {"optimizer": "AdamW", "lr0": 0.003, "batch": 8, "nbs": 8, "warmup_epochs": 1, "warmup_bias_lr": 0}
 SKILLED |= {"mosaic": 0, "scale": 0.2, "cache": "ram", "channels_last": True, "deterministic": False}
-SKILLED_EPOCHS = 15
+SKILLED_EPOCHS = 10
 # What the peer's defaults come to on these datasets, in our flags.
 ALIKE = {"batch": 16, "hyp": "hyp.scratch-low.yaml", "optimizer": "AdamW", "epochs": 4}
-LADDER = (2, 3, 4, 6, 8, 12, 16, 24, 32)
 LONG = {"epochs": 100, "imgsz": 96}
 
 
@@ -62,14 +62,12 @@ class Contest:
         """The peer's two runs, then ever longer ones of ours until one is as good, then one as long as the peer's."""
         defaults = self.run(self.peer, dataset, "defaults", epochs=PEER_EPOCHS)
         skilled = self.run(self.peer, dataset, "tuned", epochs=SKILLED_EPOCHS, **SKILLED)
-        ladder = []
-        for epochs in LADDER:
-            ladder.append(self.run(self.ours, dataset, "defaults", epochs=epochs))
-            if ladder[-1]["val"] >= defaults["val"]:
-                break
-        ends = ladder[-1]["epochs"]
-        each = (ends[-1] - ladder[-1]["start"]) / len(ends)
-        epochs = int((defaults["whole"] - ladder[-1]["whole"]) * 0.97 / each) + len(ends)
+        ladder = [self.run(self.ours, dataset, "defaults", epochs=2)]
+        while (last := ladder[-1])["val"] < defaults["val"] and last["whole"] < defaults["whole"] / 2:
+            growth = min(defaults["val"] / max(last["val"], 1e-3), 4) ** 0.5
+            ladder.append(self.run(self.ours, dataset, "defaults", epochs=math.ceil(len(last["curve"]) * growth)))
+        each = (last["epochs"][-1] - last["start"]) / len(last["curve"])
+        epochs = len(last["curve"]) + int(0.95 * (defaults["whole"] - last["whole"]) / each)
         return [defaults, skilled, *ladder, self.run(self.ours, dataset, "defaults", epochs=epochs)]
 
     def epoch_rows(self, dataset):

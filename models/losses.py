@@ -59,9 +59,8 @@ class AnchorLoss:
 
         is_class = truths[..., 1:2] == torch.arange(head.class_count, device=raw.device)
         wanted = (is_class * (1 - hyp.label_smoothing) + hyp.label_smoothing / 2).expand_as(chosen[..., 5:])
-        cls = (self._cross_entropy(chosen[..., 5:], wanted, hyp.cls_pw).mean(-1) * positive).sum() * (
-            head.class_count > 1
-        )
+        entropy = self._cross_entropy(chosen[..., 5:], wanted, hyp.cls_pw).mean(-1)
+        cls = (entropy * positive).sum() * (head.class_count > 1)
 
         sums = [term * gain for term, gain in zip((box, obj, cls), self.gains.values(), strict=True)]
         count = positive.sum().float()

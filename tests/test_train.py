@@ -7,6 +7,7 @@ import re
 import threading
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import yaml
@@ -199,6 +200,48 @@ def test_anchors_are_refitted_when_they_fit_badly(tiny):
         for options in ({}, {"noautoanchor": True}, {"set": "anchors=2.7"})
     )
     assert max(fitted[1]) < 40 and kept[0] == (200, 200, 300, 300) and len(counted[0]) == 6
+
+
+def test_a_trained_head_keeps_anchors_that_fit_most_boxes_unless_the_recipe_is_yolov5s(tiny):
+    dataset = utils.data.load_dataset(tiny["data"], ["train"])
+    corners, sizes = dataset.splits["train"].sample_boxes(1000)
+    shorter = (corners[:, 2:] - corners[:, :2]).min(1) * 64 / sizes.max(1)
+    side = round(float(4 * np.quantile(shorter, 0.1)), 2)  # a tenth of the boxes are too small for it
+    sides = ", ".join([str(side)] * 4)
+    Path("big.yaml").write_text(
+        Path(HEADS[1]).read_text().replace("12, 12, 18, 18", sides).replace("24, 24, 32, 32", sides)
+    )
+    weights = train.run(**tiny | {"cfg": "big.yaml", "epochs": 1}, noautoanchor=True) / "weights" / "best.pt"
+    ours, yolov5s = (
+        last(train.run(**tiny | {"cfg": "", "epochs": 1}, weights=weights, hyp=hyp))["architecture"]["head"]["anchors"]
+        for hyp in ("", "hyp.scratch-low.yaml")
+    )
+    assert ours[0][0] == pytest.approx(side) and yolov5s[0][0] < side / 2
+
+
+@pytest.mark.parametrize(
+    "images, options, name",
+    [
+        (200, {"epochs": 5}, "short"),
+        (200, {"epochs": 25}, "default"),
+        (200, {"epochs": 5, "weights": "a.pt"}, "finetune"),
+        (118_287, {"epochs": 100}, "large"),
+        (118_287, {"epochs": 100, "weights": "a.pt"}, "large"),
+        (118_287, {"epochs": 100, "hyp": "hyp.default.yaml"}, "default"),
+    ],
+)
+def test_the_default_recipe_follows_the_size_of_the_run(images, options, name):
+    hyp, title = utils.hyp.load_hyp(utils.TrainOptions(**options), images)
+    assert title.startswith(f"hyp.{name}.yaml")
+    assert (hyp == utils.Hyp(close_mosaic=10)) == (name == "large")
+
+
+def test_a_run_keeps_its_recipe_when_it_is_given_more_epochs(tiny, monkeypatch, capsys):
+    monkeypatch.setattr(utils.hyp, "SHORT_RUN", 30)
+    folder = train.run(**tiny | {"epochs": 1})
+    assert "Recipe: hyp.short.yaml, the default for a run from scratch that sees under 30" in capsys.readouterr().out
+    train.run(resume=folder, epochs=2, hyp="")
+    assert last(folder)["training"]["hyp"]["lr0"] == 0.007
 
 
 def test_awkward_datasets_train(tiny, capsys):

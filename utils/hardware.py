@@ -119,15 +119,14 @@ def configured(
     budget = max(cpus - default_workers(device, cpus), 1)
     torch.set_num_threads(threads[0] if "OMP_NUM_THREADS" in os.environ else budget)
     cv2.setNumThreads(0)
-    if device.type == "cpu":
-        _keep_freed_memory()
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
         torch.use_deterministic_algorithms(True)
     torch.backends.cudnn.benchmark = static_shapes and not deterministic
     try:
-        yield
+        with _freed_memory_kept(device.type == "cpu" and platform.libc_ver()[0] == "glibc"):
+            yield
     finally:
         torch.set_num_threads(threads[0])
         cv2.setNumThreads(threads[1])
@@ -136,12 +135,22 @@ def configured(
         torch.backends.cudnn.benchmark = modes[1]
 
 
-def _keep_freed_memory() -> None:
+@contextmanager
+def _freed_memory_kept(wanted: bool) -> Iterator[None]:
     """glibc hands large blocks back to the kernel, so every step would fault its activations in anew, page by page."""
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_MAX, 0)
-        mallopt(_M_TRIM_THRESHOLD, -1)
+    if not wanted:
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    try:
+        yield
+    finally:
+        # glibc's own values, once a process has freed large blocks.
+        libc.mallopt(_M_MMAP_MAX, 65536)
+        libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+        libc.malloc_trim(0)
 
 
 def _cgroups(controller: str) -> Iterator[Path]:

@@ -112,6 +112,11 @@ def load_hyp(config: TrainOptions, image_count: int = 0) -> tuple[Hyp, str]:
     return Hyp(**inherited | given), name
 
 
+def as_options(hyp: Hyp) -> dict[str, Any]:
+    """The options that give exactly these hyperparameters, with no file."""
+    return {"hyp": dataclasses.asdict(hyp), "set": (), "optimizer": None, "label_smoothing": None}
+
+
 def parse_settings(settings: tuple[str, ...]) -> dict[str, Any]:
     """The values of --set."""
     for setting in settings:

@@ -118,9 +118,8 @@ class ValidationBatches:
         self.store, self.letterbox = store, letterbox
         sizes, size_of = np.unique(store.split.sizes, axis=0, return_inverse=True)
         canvases: dict[Size, int] = defaultdict(lambda: len(canvases))
-        canvas_of = np.array([canvases[letterbox.place(tuple(size)).canvas] for size in sizes.tolist()])[
-            size_of.ravel()
-        ]
+        of_size = np.array([canvases[letterbox.place(tuple(size)).canvas] for size in sizes.tolist()])
+        canvas_of = of_size[size_of.ravel()]
         self.order = np.argsort(canvas_of, kind="stable")
         edges = np.searchsorted(canvas_of[self.order], range(len(canvases) + 1))
         self.starts = np.concatenate(

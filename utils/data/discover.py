@@ -134,11 +134,8 @@ def _sources(folder: Path, depth: int = 0) -> Iterator[tuple[int, Path]]:
     """What could be a split, ranked: COCO files, VOC image sets, list files, then folders of images."""
     files, folders = paths.contents(folder)
     few_json_files = sum(name.endswith(".json") for name in files) <= _MOST_JSON_FILES
-    for name in (
-        name
-        for name in files
-        if name.endswith(".json") or (name.endswith(".txt") and (depth < 2 or "ImageSets" in folder.parts))
-    ):
+    wanted = (".json", ".txt") if depth < 2 or "ImageSets" in folder.parts else (".json",)
+    for name in (name for name in files if name.endswith(wanted)):
         file, suffix = folder / name, paths.suffix(name)
         if suffix == ".json" and few_json_files and not name.startswith(_OTHER_COCO_TASKS):
             if re.search(rb'"images"\s*:\s*\[|"category_id"|"file_name"', _ends(file)):

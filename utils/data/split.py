@@ -88,9 +88,8 @@ class Split:
             (labels.boxes[labels.flags == REGULAR][::step].copy(), images[labels.flags == REGULAR][::step].copy())
             for images, labels in self.chunks()
         ]
-        return np.concatenate([boxes for boxes, _ in parts]), self.sizes[
-            np.concatenate([images for _, images in parts])
-        ]
+        boxes, owners = map(np.concatenate, zip(*parts, strict=True))
+        return boxes, self.sizes[owners]
 
     def subset(self, mask: Array, name: str = "") -> "Split":
         return dataclasses.replace(self, rows=self.rows[mask], name=name or self.name)

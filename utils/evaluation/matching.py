@@ -63,6 +63,5 @@ def match(boxes: Array, classes: Array, truths: Labels, overlaps: Array) -> tupl
             (matched if ignored else true)[number] = _ALL ^ unmatched
     outside = ~in_ranges(areas(boxes)) @ _RANGE_SHIFTS * _ALL_THRESHOLDS
     neither = (matched & ~true) | (outside & ~matched)
-    return true.view("<u2").reshape(-1, len(AREA_RANGES)), neither.astype("<i8").view("<u2").reshape(
-        -1, len(AREA_RANGES)
-    )
+    shape = -1, len(AREA_RANGES)
+    return true.view("<u2").reshape(shape), neither.astype("<i8").view("<u2").reshape(shape)

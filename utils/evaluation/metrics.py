@@ -189,9 +189,8 @@ class Scorer:
                     metrics.precision_by_recall[number] = curve
         del order
 
-        for column, (area, most) in enumerate(
-            [(0, 1), (0, 10), (0, self.cap), (1, self.cap), (2, self.cap), (3, self.cap)]
-        ):
+        limits = [(0, 1), (0, 10), *((area, self.cap) for area in range(len(AREA_RANGES)))]
+        for column, (area, most) in enumerate(limits):
             if truths := self.truths[number, area]:
                 true = records["true"][:, area][records["rank"] < most]
                 metrics.average_recall[number, column] = (

@@ -109,21 +109,15 @@ def _resolve(given: dict[str, Any]) -> tuple[TrainOptions, Hyp | None]:
 def _check_same(history: History, config: TrainOptions, hyp: Hyp, identity: dict[str, Any]) -> None:
     """Trials compare only within one dataset, model and length. Two commands may have started at the same moment."""
     fixed = [name for name, (*_, about) in options.describe(TrainOptions).items() if about.fixed or name in _ALSO_FIXED]
-    ours = json.loads(
-        json.dumps(
-            {
-                "recipe": dataclasses.asdict(hyp),
-                **identity,
-                **{options.flag(name): getattr(config, name) for name in fixed},
-            }
-        )
-    )
-    theirs = {
-        "recipe": dataclasses.asdict(Hyp(**history.header["hyp"])),  # which fills in the keys of later releases
-        **history.header,
-        **{options.flag(name): value for name, value in history.header["options"].items()},
-    }
-    if differing := [key for key, value in ours.items() if theirs.get(key, value) != value]:
+    header = history.header
+
+    def facts(hyp: Hyp, identity: dict[str, Any], chosen: dict[str, Any]) -> dict[str, Any]:
+        flags = {options.flag(name): chosen[name] for name in fixed if name in chosen}
+        return {"recipe": hyp, "dataset": identity["dataset"], "model": identity["model"], **flags}
+
+    ours = facts(hyp, identity, json.loads(json.dumps(resume.stored(config))))
+    theirs = facts(Hyp(**header["hyp"]), header, header["options"])
+    if differing := [key for key, value in theirs.items() if ours[key] != value]:
         raise InputError(
             f"this search has another {console.listing(differing)}, so its trials would not compare",
             "Start a new one under another --name.",

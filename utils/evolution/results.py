@@ -106,13 +106,10 @@ def line(job: Job, result: Result, history: History) -> str:
         if job.repeat
         else f"Trial {job.trial} ({len(history.trials)}/{history.target})"
     )
-    outcome = (
-        f"fitness {result.fitness:.4f}"
-        if result.fitness is not None
-        else result.error.partition("\n")[0]
-        if result.status == "diverged"
-        else result.error.rpartition("\n")[2]
-    )
+    if result.fitness is not None:
+        outcome = f"fitness {result.fitness:.4f}"
+    else:  # a verdict begins with its cause, and a traceback ends with it
+        outcome = result.error.split("\n")[0 if result.status == "diverged" else -1]
     parts = [
         f"{title}: {result.status.replace('_', ' ')} after {console.count(result.epochs, 'epoch')}, "
         f"{outcome.rstrip('.')}"

@@ -23,6 +23,8 @@ Train = Callable[[TrainOptions, World, Callable[[dict[str, float | None], Path],
 # Not our own package: the server does not have the path of a checkout, and could find another release.
 _PRELOADED = ["torch", "torchvision", "cv2", "yaml", "filelock", "urllib.request"]
 
+_STATUSES: dict[type, str] = {Diverged: "diverged", OutOfMemory: "out_of_memory"}
+
 
 class Trial:
     """The parent's side. `connection` becomes readable whenever there is news."""
@@ -103,9 +105,9 @@ class _Reporter(processes.Stop):
         changes: dict[str, Any] = {"epochs": done}
         if map50 is not None and map50_95 is not None:
             best = max(self.result.fitness or 0, latest := fitness(map50, map50_95))
-            changes |= {"fitness": best, "curve": self.result.curve | {done: best}} | (
-                {"metrics": metrics} if latest == best else {}
-            )
+            changes |= {"fitness": best, "curve": self.result.curve | {done: best}}
+            if latest == best:
+                changes["metrics"] = metrics
         self.send(**changes)
         if self.result.curve.get(done, 1) < self.bars.get(done, 0):
             raise _Losing
@@ -125,11 +127,5 @@ def _work(
         reporter.send(status="stopped_early")
     except Exception as error:
         failure = as_failure(error)
-        status = (
-            "diverged"
-            if isinstance(failure, Diverged)
-            else "out_of_memory"
-            if isinstance(failure, OutOfMemory)
-            else "failed"
-        )
+        status = _STATUSES.get(type(failure), "failed")
         reporter.send(status=status, error=str(failure) if failure else traceback.format_exc().rstrip())

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import shutil
 from collections import defaultdict
+from collections.abc import Iterator
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from .. import console, data, files, processes
 from ..config import TrainOptions
 from ..dist import World
 from ..errors import Failure, InputError
-from ..hyp import Hyp
+from ..hyp import Hyp, as_options
 from . import planning, results
 from .history import History, Job, Result
 from .space import Space
@@ -84,16 +85,15 @@ class Search:
         for key in [key for key in self.history.results if key not in self.told]:
             self.told.add(key)
             console.say(results.line(self.history.jobs[key], self.history.results[key], self.history))
-        return (
-            any(planning.open_jobs(self.history, self.space, self.own_genes, self.config.seed))
-            if not self.running
-            else True
-        )
+        return bool(self.running) or any(self._open_jobs())
+
+    def _open_jobs(self) -> Iterator[Job]:
+        return planning.open_jobs(self.history, self.space, self.own_genes, self.config.seed)
 
     def _start_next(self, device: str, neighbours: int) -> None:
         """A job belongs to whoever holds its lock. One that was started, and that nobody holds, was cut off."""
         mine = [trial.job for trial, _ in self.running.values()]
-        for job in planning.open_jobs(self.history, self.space, self.own_genes, self.config.seed):
+        for job in self._open_jobs():
             place = self.scratch / f"{job.trial}-{job.repeat}"
             lock = files.lock(place.with_suffix(".lock"))
             if job in mine or not files.try_lock(lock):
@@ -102,28 +102,15 @@ class Search:
                 self.history.append("start", job=job)
             shutil.rmtree(place, ignore_errors=True)
             config = self._config_for(job, device, place)
-            self.running[device] = (
-                Trial(
-                    job,
-                    self.train,
-                    config,
-                    planning.bars(self.history, job, self.space, config.epochs or 0),
-                    neighbours,
-                ),
-                lock,
-            )
+            bars = planning.bars(self.history, job, self.space, config.epochs or 0)
+            self.running[device] = Trial(job, self.train, config, bars, neighbours), lock
             return
 
     def _config_for(self, job: Job, device: str, place: Path) -> TrainOptions:
-        recipe: dict[str, Any] = {
-            "hyp": dataclasses.asdict(self.hyp) | job.genes,
-            "set": (),
-            "optimizer": None,
-            "label_smoothing": None,
-        }
+        genes: dict[str, Any] = job.genes
         return dataclasses.replace(
             self.config,
-            **recipe,
+            **as_options(dataclasses.replace(self.hyp, **genes)),
             seed=job.seed,
             device=device,
             project=str(place.parent),

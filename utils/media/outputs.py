@@ -98,20 +98,11 @@ class Outputs:
             tables.write_labels(
                 self.folder / "labels" / f"{stem}.txt", found, size, config.save_conf, corners=config.save_format == 1
             )
-        for rank, (box, score, number) in enumerate(
-            zip(found.boxes.tolist(), found.scores, found.classes, strict=True), 1
-        ):
+        moment = (frame.number, round(frame.seconds, 3)) if frame.number else (None, None)
+        detections = zip(found.boxes.tolist(), found.scores, found.classes, strict=True)
+        for rank, (box, score, number) in enumerate(detections, 1):
             if self._csv:
-                self._csv.add(
-                    [
-                        source.title,
-                        frame.number or None,
-                        round(frame.seconds, 3) if frame.number else None,
-                        self.names[number],
-                        score,
-                        *box,
-                    ]
-                )
+                self._csv.add([source.title, *moment, self.names[number], score, *box])
             if config.save_crop:
                 crop = frame.image[math.floor(box[1]) : math.ceil(box[3]), math.floor(box[0]) : math.ceil(box[2])]
                 images.write(self.folder / "crops" / self._crop_folders[number] / f"{stem}_{rank}.jpg", crop)

@@ -51,11 +51,7 @@ class Guard:
 
     def start(self) -> None:
         """Take the first snapshot. Call it once the parts hold the state that the run starts from."""
-        if (
-            self.record.safer_precision
-            and self.may_switch_precision
-            and self.record.safer_precision != self.step.precision
-        ):
+        if self.may_switch_precision and self.record.safer_precision not in ("", self.step.precision):
             self.step.use_precision(self.record.safer_precision)
         self.snapshot = checkpoint.host_copy(checkpoint.state_of(self.parts))
 

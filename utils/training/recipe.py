@@ -45,21 +45,15 @@ class Recipe:
     @property
     def warmup_batches(self) -> int:
         asked = round(self.hyp.warmup_epochs * self.batches)
-        return (
-            min(asked, round(_WARMUP_SHARE * self.epochs * self.batches))
-            if self.hyp.fit_to_run
-            else max(asked, _MIN_YOLOV5_WARMUP)
-        )
+        if self.hyp.fit_to_run:
+            return min(asked, round(_WARMUP_SHARE * self.epochs * self.batches))
+        return max(asked, _MIN_YOLOV5_WARMUP)
 
     @property
     def mosaic_epochs(self) -> int:
         """How many of the first epochs have mosaics."""
-        closing = (
-            min(self.hyp.close_mosaic, round(_CLOSING_SHARE * self.epochs))
-            if self.hyp.fit_to_run
-            else self.hyp.close_mosaic
-        )
-        return max(self.epochs - closing, 0)
+        longest_closing = round(_CLOSING_SHARE * self.epochs) if self.hyp.fit_to_run else self.epochs
+        return self.epochs - min(self.hyp.close_mosaic, longest_closing)
 
     @property
     def averaging(self) -> tuple[float, float]:

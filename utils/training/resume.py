@@ -129,7 +129,7 @@ def changed(
     given = {key: _absolute(value) if key in _PATHS else value for key, value in given.items() if value is not None}
     if choices := {key: given.pop(key) for key in _HYP_KEYS if key in given}:
         base = before
-        if not choices.get("hyp"):
+        if not choices.get("hyp"):  # the other choices then act on the saved recipe
             base, choices["hyp"] = dataclasses.replace(before, set=()), dataclasses.asdict(hyp)
         with console.muted():
             wanted = dataclasses.asdict(load_hyp(dataclasses.replace(base, **choices))[0])

@@ -17,7 +17,7 @@ from .. import console, files, hardware, options
 from ..config import TrainOptions
 from ..dist import World
 from ..errors import Failure, InputError
-from ..hyp import Hyp, write_hyp
+from ..hyp import Hyp, as_options, write_hyp
 from ..report import tables
 from . import checkpoint, resume
 from .progress import Row
@@ -83,45 +83,23 @@ class RunFolder:
         devices: list[torch.device],
     ) -> None:
         """Write what the run is. `choices` are the automatic options as resolved, which a resume makes anew."""
-        self._setup = {"options": resume.stored(config), "hyp": dataclasses.asdict(hyp), "circumstances": circumstances}
+        stored, weights = resume.stored(config), Path(config.weights)
+        if self.saved:
+            weights_sha256 = self.saved["training"]["weights_sha256"]
+        else:
+            weights_sha256 = files.sha256(weights) if weights.is_file() else None
+        self._setup = {
+            "options": stored,
+            "hyp": dataclasses.asdict(hyp),
+            "circumstances": circumstances,
+            "weights_sha256": weights_sha256,
+        }
         # With the whole hyp inside, this one file repeats the run.
-        resolved = {"hyp": dataclasses.asdict(hyp), "set": (), "optimizer": None, "label_smoothing": None}
-        files.write_yaml(
-            self.path / "opt.yaml",
-            {"format": resume.OPTIONS_FORMAT, **resume.stored(config), **choices, **resolved},
-            "Repeat this run with: --options opt.yaml",
-        )
-        write_hyp(
-            self.path / "hyp.yaml",
-            hyp,
-            "\n".join(["Derived from the values below:", *(f"  {key}: {value}" for key, value in derived.items())]),
-        )
-        weights = Path(config.weights)
-        self._setup["weights_sha256"] = (
-            self.saved["training"]["weights_sha256"]
-            if self.saved
-            else files.sha256(weights)
-            if weights.is_file()
-            else None
-        )
-        versions = {
-            "boxwright": files.version(),
-            "python": platform.python_version(),
-            "torch": torch.__version__,
-            "cuda": torch.version.cuda,
-            "numpy": np.__version__,
-            "opencv": cv2.__version__,
-        }
-        environment: dict[str, Any] = {
-            "versions": versions,
-            "platform": platform.platform(),
-            "device": ", ".join(map(hardware.device_name, devices)),
-        }
-        environment |= {
-            "world_size": self.world.size,
-            "threads": torch.get_num_threads(),
-            "weights_sha256": self._setup["weights_sha256"],
-        }
+        everything = {"format": resume.OPTIONS_FORMAT, **stored, **choices, **as_options(hyp)}
+        files.write_yaml(self.path / "opt.yaml", everything, "Repeat this run with: --options opt.yaml")
+        table = "".join(f"\n  {key}: {value}" for key, value in derived.items())
+        write_hyp(self.path / "hyp.yaml", hyp, f"Derived from the values below:{table}")
+        environment = _environment(devices, self.world) | {"weights_sha256": weights_sha256}
         files.write_json(self.path / "environment.json", environment)
 
     @_on_main
@@ -165,6 +143,23 @@ class RunFolder:
             self.path.rmdir()
         else:
             self.set_status(failure.state, str(failure))
+
+
+def _environment(devices: list[torch.device], world: World) -> dict[str, Any]:
+    return {
+        "versions": {
+            "boxwright": files.version(),
+            "python": platform.python_version(),
+            "torch": torch.__version__,
+            "cuda": torch.version.cuda,
+            "numpy": np.__version__,
+            "opencv": cv2.__version__,
+        },
+        "platform": platform.platform(),
+        "device": ", ".join(map(hardware.device_name, devices)),
+        "world_size": world.size,
+        "threads": torch.get_num_threads(),
+    }
 
 
 @contextmanager
