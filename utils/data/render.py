@@ -68,17 +68,16 @@ def to_input(images: Tensor, gains: Tensor | None = None) -> Tensor:
     hue_gain, saturation_gain, value_gain = gains[:, :, None, None].unbind(1)
     value = red.maximum(green).clamp_(min=blue)
     chroma = value - red.minimum(green).clamp_(max=blue)
-    # Hue in sixths of a turn. With whole numbers as input, a chroma below 1 is 0, where hue does not matter.
-    sixths = torch.where(
-        value == red,
-        green - blue,
-        torch.where(value == green, (blue - red).add_(chroma, alpha=2), (red - green).add_(chroma, alpha=4)),
-    )
-    hue = sixths.div_(chroma.clamp(min=1)).remainder_(6).mul_(hue_gain).remainder_(6)
+    # Hue in sixths of a turn. Its distance from cyan is linear in the channels, and green against blue tells the side.
+    # With whole numbers as input, a chroma below 1 is 0, where hue does not matter.
+    from_cyan = (value + chroma).add_(red).sub_(green).sub_(blue).div_(chroma.clamp(min=1))
+    hue = from_cyan.copysign_(green - blue).neg_().add_(3).mul_(hue_gain).remainder_(6)
     saturation = chroma.div_(value.clamp(min=1)).mul_(saturation_gain).clamp_(max=1)
     value = value.mul_(value_gain / 255).clamp_(max=1)
     chroma = saturation.mul_(value)
     # A channel is at `value` within a sixth of its own hue, and falls by `chroma` over the next sixth.
-    falls = [(hue - 3).abs_().neg_().add_(2), (hue - 2).abs_().sub_(1), (hue - 4).abs_().sub_(1)]
-    channels = [value.addcmul(fall.clamp_(0, 1), chroma, value=-1) for fall in falls]
-    return torch.stack(channels, -1).permute(0, 3, 1, 2)
+    falls = (hue - 3).abs_().neg_().add_(2), (hue - 2).abs_().sub_(1), (hue - 4).abs_().sub_(1)
+    coloured = torch.empty_like(pixels, dtype=torch.float32)
+    for channel, fall in zip(coloured.unbind(1), falls, strict=True):
+        torch.addcmul(value, fall.clamp_(0, 1), chroma, value=-1, out=channel)
+    return coloured
