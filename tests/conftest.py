@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,9 @@ from helpers import ROOT, write_tiny_dataset
 from boxwright import train
 
 torch.set_num_threads(1)
+# nohup and a shell's `&` hand these down as ignored, which a run would respect.
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)
