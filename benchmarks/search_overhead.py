@@ -1,49 +1,42 @@
 """What a trial costs beyond its training, and whether memory stays flat, over 30 trials on the demo set."""
 
-import statistics
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import common
 from helpers import flags
+
+from boxwright import train
 
 TRIALS = 30
 OPTIONS = {"cfg": "yolov5n.yaml", "hyp": "hyp.scratch-low.yaml", "imgsz": 64, "epochs": 2, "fraction": 0.25}
 
 
-def training_seconds():
-    """The epochs of such a run alone, validation included, in a process that is warm."""
-    from boxwright import train
-
-    original, spans = train.fit, []
-
-    def timed(*arguments):
-        started = time.perf_counter()
-        original(*arguments)
-        spans.append(time.perf_counter() - started)
-
-    train.fit = timed
-    config = train.training.resume.with_defaults(
-        train.utils.TrainOptions(**OPTIONS, evolve=1, noplots=True, project="alone")
-    )
-    with train.console.muted():
-        for _ in range(4):
-            train.train(config, train.utils.World(), None, train.utils.processes.Stop())
-    return statistics.median(spans[1:])
+def timed_fit(*arguments, fit=train.fit):
+    """The epochs of a trial, validation included."""
+    started = time.perf_counter()
+    fit(*arguments)
+    with open("training.txt", "a") as file:
+        print(time.perf_counter() - started, file=file)
 
 
-if __name__ == "__main__":
+train.fit = timed_fit  # each trial imports this file, as the script that started its search
+
+if __name__ == "__main__" and sys.argv[1:]:
+    train.main()
+elif __name__ == "__main__":
     with common.scratch():
-        training = training_seconds()
-        command = [sys.executable, common.ROOT / "train.py", *flags(**OPTIONS, evolve=TRIALS)]
+        command = [sys.executable, __file__, *flags(**OPTIONS, evolve=TRIALS)]
         process, started, ends = subprocess.Popen(command, stdout=subprocess.PIPE, text=True), time.perf_counter(), []
-        with common.watching(process.pid) as samples:
+        with common.watching(process.pid, period=0.5) as samples:
             while len(ends) < TRIALS:
                 if process.stdout.readline().startswith("Trial"):
                     ends.append(time.perf_counter() - started)
         process.terminate()
         process.communicate()
+        training = sum(map(float, Path("training.txt").read_text().split()[1:TRIALS])) / (TRIALS - 1)
     early, late = (
         max(memory for seconds, memory in samples if ends[first] < seconds < ends[first + 5])
         for first in (1, TRIALS - 6)

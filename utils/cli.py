@@ -1,6 +1,7 @@
 """Command lines, made from the option dataclasses."""
 
 import argparse
+import gc
 import sys
 import typing
 from collections.abc import Callable, Sequence
@@ -17,6 +18,7 @@ class _Parser(argparse.ArgumentParser):
 
 def main(kind: type, run: Callable[..., object]) -> None:
     """Call `run` with the flags that were given. A failure becomes one message and an exit status."""
+    gc.freeze()  # a full collection would otherwise spend a third of a second on torch's modules
     try:
         run(**parse(kind, sys.argv[1:]))
     except (Exception, KeyboardInterrupt) as error:

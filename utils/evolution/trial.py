@@ -2,6 +2,7 @@
 
 import dataclasses
 import multiprocessing
+import os
 import signal
 import time
 import traceback
@@ -11,7 +12,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from .. import console, options, processes
+from .. import console, files, options, processes
 from ..config import TrainOptions
 from ..dist import World
 from ..errors import Diverged, OutOfMemory, as_failure
@@ -20,10 +21,23 @@ from .history import Job, Result
 from .pruning import Curve
 
 Train = Callable[[TrainOptions, World, Callable[[dict[str, float | None], Path], None], processes.Stop], Path]
-# Not our own package: the server does not have the path of a checkout, and could find another release.
-_PRELOADED = ["torch", "torchvision", "cv2", "yaml", "filelock", "urllib.request"]
-
 _STATUSES: dict[type, str] = {Diverged: "diverged", OutOfMemory: "out_of_memory"}
+
+
+def _context() -> Any:
+    """Trials are forked from a server that has imported everything, where the system has one."""
+    if "forkserver" not in multiprocessing.get_all_start_methods():
+        return multiprocessing.get_context("spawn")
+    from multiprocessing import forkserver
+
+    forkserver.set_forkserver_preload(["boxwright.models", "boxwright.utils"])
+    folder = os.getcwd()
+    os.chdir(files.PACKAGE)  # the server does not get our path, and looks in its own folder first
+    try:
+        forkserver.ensure_running()
+    finally:
+        os.chdir(folder)
+    return multiprocessing.get_context("forkserver")
 
 
 class Trial:
@@ -31,11 +45,7 @@ class Trial:
 
     def __init__(self, job: Job, train: Train, config: TrainOptions, bars: Curve, neighbours: int) -> None:
         self.job, self.folder = job, config.folder
-        context: Any = multiprocessing.get_context(
-            "forkserver" if "forkserver" in multiprocessing.get_all_start_methods() else "spawn"
-        )
-        if context.get_start_method() == "forkserver":
-            context.set_forkserver_preload(_PRELOADED)
+        context = _context()
         self.connection, theirs = context.Pipe(duplex=False)
         self._process = context.Process(
             target=_work, args=(train, config, bars, neighbours, theirs, multiprocessing.get_start_method())

@@ -1,6 +1,7 @@
 """Working on a search. Every rank, device and command takes its next job from the history, and waits for none."""
 
 import dataclasses
+import gc
 import json
 import shutil
 from collections import defaultdict
@@ -162,6 +163,7 @@ class Search:
         results.write_tables(self.folder, self.history, self.space, self.hyp, self.config)
         if not self.config.noplots:
             results.draw(self.folder / "evolve.png", self.history, self.space)
+            gc.collect()  # a figure is a cycle, and holds 8 MB of pixels until then
 
     def _conclude(self, reason: int) -> None:
         advice = f"Go on with: {console.command('train')} --resume {console.quote(self.folder)}"
