@@ -13,6 +13,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 SHARED = ROOT.parent / "shared"
 sys.path[:0] = [str(ROOT), str(ROOT / "tests")]
+# Containers often set this. A checkout would then be compiled at every start, and an installed package never.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 def show(header, rows):

@@ -51,6 +51,7 @@ def our_mosaics(_device, source, cache, batch, count, colour=""):
 
 def peer_validation(device, data, weights, images):
     """Milliseconds an image of a whole validation of train, less its forward passes. One of val warms up."""
+    import torchvision  # noqa: F401  # its compiled NMS is then at hand, as it is during training
     from ultralytics import YOLO
 
     for split in ("val", "train"):

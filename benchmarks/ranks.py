@@ -1,5 +1,6 @@
 """An epoch on 1 and on 2 ranks of one thread, what the guard adds to a step, and what a step would ask of a GPU."""
 
+import argparse
 import itertools
 import os
 import statistics
@@ -15,15 +16,16 @@ from boxwright import models, utils
 from boxwright.utils import data, training
 from boxwright.utils.training import checkpoint, guard, norms
 
-OPTIONS = {"data": common.SHARED / "data" / "bccd", "imgsz": 320, "batch": 32, "epochs": 3, "device": "cpu"}
+OPTIONS = {"data": common.SHARED / "data" / "bccd", "imgsz": 320, "batch": 32, "noplots": True, "device": "cpu"}
+TURNS = 2  # 1 and 2 ranks alternate, since a shared machine changes speed from minute to minute
 CPU, RATES = torch.device("cpu"), training.recipe.Rates(0.001, 0.001, 0.9)
 
 
-def epoch_seconds(ranks):
-    """An epoch after the first, of the default model and recipe, with its validation and checkpoint."""
-    finish(start(launcher=torchrun(ranks), env={"OMP_NUM_THREADS": "1"}, **OPTIONS, noplots=True, name=ranks))
-    first, *_, last = (float(row["time"]) for row in rows(f"runs/train/{ranks}/results.csv"))
-    return (last - first) / (OPTIONS["epochs"] - 1)
+def epoch_seconds(ranks, turn, length):
+    """Each epoch after the first, of the default model and recipe, with its validation and checkpoint."""
+    name = f"{ranks}-{turn}"
+    finish(start(launcher=torchrun(ranks), env={"OMP_NUM_THREADS": "1"}, **OPTIONS, **length, name=name))
+    return np.diff([float(row["time"]) for row in rows(f"runs/train/{name}/results.csv")])
 
 
 def median_seconds(function, count=7):
@@ -62,12 +64,18 @@ def census_row(cfg, optimizer):
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--epochs", type=int, default=3)
+    parser.add_argument("--fraction", type=float, default=1, help="short epochs more often fall in a quiet spell")
+    length = vars(parser.parse_args())
     os.environ.pop("OMP_NUM_THREADS", None)
     with common.scratch(), utils.console.muted():
-        one, two = epoch_seconds(1), epoch_seconds(2)
+        turns = np.array([[epoch_seconds(ranks, turn, length) for ranks in (1, 2)] for turn in range(TURNS)])
         with utils.hardware.configured(CPU, utils.hardware.cpu_count()):
             whole, guarding = guard_seconds()
-    print(f"An epoch takes {one:.1f} s on 1 rank and {two:.1f} s on 2: {one / two:.2f} times as fast.")
+    for title, summary in [("fastest", np.min), ("median", np.median)]:
+        one, two = summary(turns, (0, 2))
+        print(f"The {title} epoch takes {one:.1f} s on 1 rank and {two:.1f} s on 2: {one / two:.2f} times as fast.")
     print(f"The guard takes {1000 * guarding:.2f} of a step's {1000 * whole:.0f} ms: {guarding / whole:.2%}.")
     steps = [("yolov8n.yaml", "Muon"), ("yolov8n.yaml", "SGD"), ("yolov5n.yaml", "SGD"), ("yolov8l.yaml", "SGD")]
     common.show(["Model", "Optimizer", "Operators", "Host reads", "Gradients"], itertools.starmap(census_row, steps))
