@@ -3,6 +3,7 @@
 import argparse
 import multiprocessing
 import os
+import time
 
 import common
 from helpers import rows
@@ -29,11 +30,12 @@ for setting in ("clip_norm=0", "clip_norm=100", "lr0=0.003", "mosaic=0 scale=0.2
 
 
 def run(job):
-    """mAP50-95 on val after the last epoch, and the seconds up to there."""
+    """mAP50-95 on val after the last epoch, and the run's CPU seconds."""
     options = job | {"data": common.SHARED / "data" / job["data"], "imgsz": 160, "device": "cpu"}
+    started = time.process_time()
     with utils.console.muted():
         row = rows(train.run(**options, noval=True, nosave=True, noplots=True) / "results.csv")[-1]
-    return float(row["metrics/mAP_0.5:0.95"]), float(row["time"])
+    return float(row["metrics/mAP_0.5:0.95"]), time.process_time() - started
 
 
 def table_rows(changes, results):
@@ -49,4 +51,4 @@ if __name__ == "__main__":
     os.environ["OMP_NUM_THREADS"] = "1"
     jobs = [column | change for change in CHANGES.values() for column in COLUMNS.values()]
     with common.scratch(), multiprocessing.get_context("spawn").Pool(utils.hardware.cpu_count()) as pool:
-        common.show(["Change", *COLUMNS, "Time"], table_rows(CHANGES, pool.imap(run, jobs)))
+        common.show(["Change", *COLUMNS, "CPU time"], table_rows(CHANGES, pool.imap(run, jobs)))

@@ -68,14 +68,14 @@ def draw(path: Path, history: History, space: Space) -> None:
     with plots.figure(path, 2, 1, (12, 3 + 1.8 * rows)) as (over_time, by_gene):
         over_time.figure.set_layout_engine("none")
         split = 1.8 * rows / (3 + 1.8 * rows)
-        over_time.set_position((0.06, split + 0.22 * (1 - split), 0.92, 0.72 * (1 - split)))
+        over_time.set_position((0.06, split + 0.22 * (1 - split), 0.92, 0.68 * (1 - split)))
         over_time.step(orders, np.maximum.accumulate(fitness * whole), "C3", where="post", label="best so far")
         over_time.plot(orders[whole], fitness[whole], "C0.", label="finished")
         if space.stop_early:
             over_time.plot(orders[~whole], fitness[~whole], ".", color="0.7", label="stopped early")
         over_time.set(xlabel="trials, in the order in which they ended", ylabel="fitness")
         over_time.locator_params("x", integer=True, min_n_ticks=1)
-        over_time.legend(frameon=False, loc="lower right", ncols=3)
+        over_time.legend(frameon=False, loc="lower left", bbox_to_anchor=(0, 0.98), borderpad=0, ncols=3)
 
         panel_rows, lefts = np.divmod(np.arange(len(space.ranges)), _PANELS_A_ROW)
         bottoms = -1.0 * panel_rows
