@@ -17,15 +17,17 @@ from boxwright.utils import data, training
 from boxwright.utils.training import checkpoint, guard, norms
 
 OPTIONS = {"data": common.SHARED / "data" / "bccd", "imgsz": 320, "batch": 32, "noplots": True, "device": "cpu"}
-TURNS = 2  # 1 and 2 ranks alternate, since a shared machine changes speed from minute to minute
+SETUPS = [(1, 1), (2, 1), (1, 2)]  # ranks, and runs side by side: two unrelated runs show what the machine allows
+TURNS = 2  # the setups alternate, since a shared machine changes speed from minute to minute
 CPU, RATES = torch.device("cpu"), training.recipe.Rates(0.001, 0.001, 0.9)
 
 
-def epoch_seconds(ranks, turn, length):
+def epoch_seconds(ranks, copies, turn, length):
     """Each epoch after the first, of the default model and recipe, with its validation and checkpoint."""
-    name = f"{ranks}-{turn}"
-    finish(start(launcher=torchrun(ranks), env={"OMP_NUM_THREADS": "1"}, **OPTIONS, **length, name=name))
-    return np.diff([float(row["time"]) for row in rows(f"runs/train/{name}/results.csv")])
+    names, env = [f"{ranks}-{copies}-{turn}-{copy}" for copy in range(copies)], {"OMP_NUM_THREADS": "1"}
+    for process in [start(launcher=torchrun(ranks), env=env, **OPTIONS, **length, name=name) for name in names]:
+        finish(process)
+    return np.diff([float(row["time"]) for row in rows(f"runs/train/{names[0]}/results.csv")])
 
 
 def median_seconds(function, count=7):
@@ -70,12 +72,13 @@ if __name__ == "__main__":
     length = vars(parser.parse_args())
     os.environ.pop("OMP_NUM_THREADS", None)
     with common.scratch(), utils.console.muted():
-        turns = np.array([[epoch_seconds(ranks, turn, length) for ranks in (1, 2)] for turn in range(TURNS)])
+        turns = np.array([[epoch_seconds(*setup, turn, length) for setup in SETUPS] for turn in range(TURNS)])
         with utils.hardware.configured(CPU, utils.hardware.cpu_count()):
             whole, guarding = guard_seconds()
     for title, summary in [("fastest", np.min), ("median", np.median)]:
-        one, two = summary(turns, (0, 2))
+        one, two, beside = summary(turns, (0, 2))
         print(f"The {title} epoch takes {one:.1f} s on 1 rank and {two:.1f} s on 2: {one / two:.2f} times as fast.")
+        print(f"Beside another run, it takes {beside:.1f} s on 1 rank: the cores allow {2 * one / beside:.2f}.")
     print(f"The guard takes {1000 * guarding:.2f} of a step's {1000 * whole:.0f} ms: {guarding / whole:.2%}.")
     steps = [("yolov8n.yaml", "Muon"), ("yolov8n.yaml", "SGD"), ("yolov5n.yaml", "SGD"), ("yolov8l.yaml", "SGD")]
     common.show(["Model", "Optimizer", "Operators", "Host reads", "Gradients"], itertools.starmap(census_row, steps))

@@ -353,3 +353,12 @@ def test_the_option_reference_is_current():
         utils.Hyp,
     ):
         assert utils.cli.reference(kind, flags=kind is not utils.Hyp) in page, "run: python docs/write_options.py"
+
+
+@pytest.mark.parametrize(
+    ("features", "precision"),
+    [("avx2 sse4a", "off"), ("avx512_bf16", "off"), ("avx512_bf16 sse4a", "bf16"), ("avx512_bf16 amx_bf16", "bf16")],
+)
+def test_a_cpu_takes_bf16_only_where_it_is_faster(monkeypatch, features, precision):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: dict.fromkeys(features.split(), True))
+    assert utils.hardware.select_precision("auto", torch.device("cpu")) == precision

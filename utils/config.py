@@ -103,7 +103,7 @@ class TrainOptions:
     device: str = option("", "cpu, mps, or GPUs such as 0 or 0,1; by default the best single device", "Hardware")
     workers: int | None = option(None, _WORKERS, "Hardware", low=0, high=256)
     amp: Literal["auto", "fp16", "bf16", "off"] = option(
-        "auto", "mixed precision; auto is fp16 on CUDA and bf16 on CPUs that have it", "Hardware"
+        "auto", "mixed precision; auto is fp16 on CUDA and bf16 on CPUs where it is fast", "Hardware"
     )
     sync_bn: bool = option(False, "take BatchNorm's statistics over all ranks", "Hardware", aliases=("sync",))
     compile: bool = option(False, "compile the network with torch.compile", "Hardware")

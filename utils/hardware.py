@@ -1,7 +1,6 @@
 """What the machine offers this process: devices, precisions, CPUs and memory."""
 
 import ctypes
-import functools
 import math
 import os
 import platform
@@ -61,19 +60,19 @@ def device_name(device: torch.device) -> str:
     return f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else str(device)
 
 
-@functools.cache
-def has_bf16(device: torch.device) -> bool:
-    """Whether the device computes bf16 natively. Emulation is slower than fp32."""
+def has_fast_bf16(device: torch.device) -> bool:
+    """Whether bf16 beats fp32 here. Emulation does not, nor does Intel's without AMX. SSE4a marks an AMD CPU."""
     if device.type == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
-    return device.type == "cpu" and bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+    has = torch.cpu.get_capabilities().get
+    return device.type == "cpu" and bool(has("amx_bf16") or (has("avx512_bf16") and has("sse4a")))
 
 
 def select_precision(request: str, device: torch.device) -> str:
     """What --amp means on this device: fp16, bf16 or off."""
     if request != "auto":
         return request
-    return "fp16" if device.type == "cuda" else "bf16" if has_bf16(device) else "off"
+    return "fp16" if device.type == "cuda" else "bf16" if has_fast_bf16(device) else "off"
 
 
 def autocast(device: torch.device, precision: str) -> torch.autocast:

@@ -139,7 +139,7 @@ class Guard:
                 record.rollbacks *= self.progress.steps <= record.failed_at
 
     def _switch_precision(self) -> None:
-        everywhere = not self.step.world.any(not hardware.has_bf16(self.step.device))
+        everywhere = not self.step.world.any(not hardware.has_fast_bf16(self.step.device))
         safer = "bf16" if self.step.precision == "fp16" and everywhere else "off"
         console.notice(f"training goes on with --amp {safer}.")
         self.step.use_precision(safer)
