@@ -64,10 +64,9 @@ def _is_empty(place: Place) -> bool:
 def _label_key(name: str, labels: dict[str, Place]) -> str | None:
     """`a.jpg` is labelled by `a.txt`, or as some tools have it, by `a.jpg.txt`."""
     name = text.normal(name)
-    for key in (stem := name.rpartition(".")[0], stem.casefold(), name, name.casefold()):
-        if key in labels:
-            return key
-    return None
+    if (stem := name.rpartition(".")[0]) in labels:
+        return stem
+    return next((key for key in (stem.casefold(), name, name.casefold()) if key in labels), None)
 
 
 def _pair(folder: str, pictures: Iterable[str], labels: dict[str, Place]) -> Iterator[Entry | Finding]:
@@ -78,10 +77,11 @@ def _pair(folder: str, pictures: Iterable[str], labels: dict[str, Place]) -> Ite
         if key is not None and owners.setdefault(key, name) != name:
             yield Finding("shared_label", image, 0, f"so does {owners[key]}")
         yield Entry(image, "" if key is None else os.sep.join(labels[key]))
-    if unowned := labels.keys() - owners.keys():
+    if len(owners) < len(labels):
         # The folder may hold the images of other splits too.
-        unowned -= {_label_key(name, labels) for name in filter(_is_picture, paths.contents(folder)[0])}
-        strays = (labels[key] for key in sorted(unowned) if not _NOT_LABELS.fullmatch(labels[key][1]))
+        owned = {_label_key(name, labels) for name in filter(_is_picture, paths.contents(folder)[0])}
+        unowned = sorted(key for key in labels if key not in owned and key not in owners)
+        strays = (labels[key] for key in unowned if not _NOT_LABELS.fullmatch(labels[key][1]))
         yield from (Finding("no_image", os.sep.join(place)) for place in strays)
 
 
@@ -97,10 +97,14 @@ def _is_picture(name: str) -> bool:
 
 def _folder(source: Path) -> Iterator[Entry | Finding]:
     for folder, names in paths.walk(str(source)):
-        unsupported = [name for name in names if paths.suffix(name) in images.UNSUPPORTED_SUFFIXES]
-        yield from (Finding("unsupported", os.path.join(folder, name)) for name in unsupported)
-        if any(map(_is_picture, names)):
-            yield from _pair(folder, filter(_is_picture, names), label_files(folder))
+        pictures = []
+        for name in names:
+            if _is_picture(name):
+                pictures.append(name)
+            elif paths.suffix(name) in images.UNSUPPORTED_SUFFIXES:
+                yield Finding("unsupported", os.path.join(folder, name))
+        if pictures:
+            yield from _pair(folder, pictures, label_files(folder))
 
 
 def _list_file(source: Path, roots: Sequence[Path]) -> Iterator[Entry | Finding]:

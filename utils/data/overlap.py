@@ -21,9 +21,12 @@ def chunked(items: Iterable[Item]) -> Iterator[list[Item]]:
 
 def overlapped(read: Callable[[Item], Result], chunk: list[Item]) -> list[Result]:
     """`read` of each item. A network disk takes milliseconds a file, but on a local one threads double the CPU time."""
-    started = time.perf_counter() - time.thread_time()
-    results = [read(item) for item in chunk[:_TRIAL_READS]]
-    if time.perf_counter() - time.thread_time() - started < _SLOW_SECONDS * _TRIAL_READS:
+    results, slow_reads = [], 0
+    for item in chunk[:_TRIAL_READS]:
+        waited = time.perf_counter() - time.thread_time()
+        results.append(read(item))
+        slow_reads += time.perf_counter() - time.thread_time() - waited > _SLOW_SECONDS
+    if slow_reads < _TRIAL_READS / 2:  # one wait is as likely for a core as for the disk
         return results + [read(item) for item in chunk[_TRIAL_READS:]]
     with ThreadPoolExecutor(READS_AT_ONCE) as threads:
         return results + list(threads.map(read, chunk[_TRIAL_READS:]))

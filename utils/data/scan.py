@@ -30,6 +30,7 @@ def records(items: Iterable[Entry | Finding], count: int, names: Sequence[str] |
     workers = min(hardware.cpu_count(), _MAX_PROCESSES)
     try:
         with ProcessPoolExecutor(workers, initializer=processes.become_child) as pool:
+            pool.submit(int)  # forks them now: later, they would each keep a copy of the listing's pages
             pending: deque[Future[list[Record | Finding]]] = deque()
             for chunk in chunks:
                 pending.append(pool.submit(_read_chunk, chunk, names))
@@ -43,7 +44,6 @@ def records(items: Iterable[Entry | Finding], count: int, names: Sequence[str] |
 
 def _read_chunk(chunk: list[Entry | Finding], names: Sequence[str] | None) -> list[Record | Finding]:
     known = None if names is None else frozenset(names)
-
     return overlapped(lambda item: _read(item, names, known) if isinstance(item, Entry) else item, chunk)
 
 
