@@ -20,6 +20,7 @@ from pycocotools.cocoeval import COCOeval
 
 from boxwright import utils
 
+PROBES = Path(__file__).with_name("probes.py")
 SPLITS = ("train", "val", "test")
 
 
@@ -71,14 +72,13 @@ class Contestant:
     first_class = 0  # the id of class 0 in its COCO results
 
     def __init__(self, device):
-        # torch's own default, said aloud, because the peer would take one core fewer.
         self.environment = os.environ | {"OMP_NUM_THREADS": str(utils.hardware.cpu_count()), "PYTHONUNBUFFERED": "1"}
         self.device = device
 
     def train(self, folder, **options):
         """Seconds from the command to its end, to its word that training starts, and to each row of results.csv."""
         shutil.rmtree(folder, ignore_errors=True)
-        times, done, started = {"epochs": []}, threading.Event(), time.perf_counter()
+        times, done, started, before = {"epochs": []}, threading.Event(), time.perf_counter(), os.times()
 
         def watch():
             while not done.wait(0.05):
@@ -92,6 +92,7 @@ class Contestant:
                 times["start"] = time.perf_counter() - started
         done.set()
         times["whole"] = time.perf_counter() - started
+        times["cores"] = (sum(os.times()[2:4]) - sum(before[2:4])) / times["whole"]  # that it kept busy
         with open(folder / "results.csv") as file:
             return times | {"curve": [float(row[self.column]) for row in csv.DictReader(file)]}
 
@@ -108,7 +109,7 @@ class Contestant:
 
     def probe(self, name, *arguments):
         """The number that a function of probes.py prints last, in the program's own environment."""
-        *_, last = self.lines([self.python, Path(__file__).with_name("probes.py"), name, self.device, *arguments])
+        *_, last = self.lines([self.python, PROBES, name, self.device, *arguments])
         return float(last)
 
     def lines(self, command):
@@ -147,7 +148,8 @@ class Ultralytics(Contestant):
 
     def command(self, mode, **options):
         options = {"model": "yolov8n.yaml", "device": self.device} | options
-        return [self.yolo, "detect", mode, *(f"{key}={value}" for key, value in options.items())]
+        settings = (f"{key}={value}" for key, value in options.items())
+        return [self.python, PROBES, "peer_command", self.yolo, "detect", mode, *settings]
 
     def scoring(self, weights, split):
         return {"model": weights, "split": split, "save_json": True, "plots": False}

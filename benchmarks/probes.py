@@ -1,8 +1,22 @@
-"""Rates of one part of a program. versus.py runs each function in that program's own environment."""
+"""The peer's command, and rates of one part of a program. versus.py runs each in that program's own environment."""
 
 import json
+import runpy
 import sys
 import time
+
+
+def keep_all_cores():
+    """The peer lowers torch's thread count to one fewer than the cores, whatever OMP_NUM_THREADS says."""
+    import torch
+
+    torch.set_num_threads = lambda _: None
+
+
+def peer_command(*arguments):
+    keep_all_cores()
+    sys.argv = list(arguments)
+    runpy.run_path(arguments[0], run_name="__main__")
 
 
 def peer_mosaics(_device, data, cache, batch, count):
@@ -54,6 +68,7 @@ def peer_validation(device, data, weights, images):
     import torchvision  # noqa: F401  # its compiled NMS is then at hand, as it is during training
     from ultralytics import YOLO
 
+    keep_all_cores()
     for split in ("val", "train"):
         started = time.perf_counter()
         result = YOLO(weights).val(data=data, split=split, imgsz=320, batch=16, conf=1e-6, device=device, plots=False)

@@ -129,6 +129,7 @@ def run_rows(dataset, runs):
             run["name"],
             len(run["curve"]),
             f"{run['whole']:.0f}",
+            f"{run['cores']:.1f}",
             f"{run['val']:.3f}",
             f"{run['test']:.3f}",
         ]
@@ -147,7 +148,7 @@ def plot(path, races):
             axes.set(
                 title=dataset, xlabel="seconds of wall time", ylabel="mAP50-95 on val", xlim=(0, None), ylim=(0, None)
             )
-        grid[0].legend(frameon=False, loc="lower right")
+        grid[0].figure.legend(*grid[0].get_legend_handles_labels(), frameon=False, loc="outside upper center", ncols=3)
         grid[0].figure.supxlabel(
             "Dots are whole runs, scored by pycocotools. Lines are each program's own log.", size=8
         )
@@ -181,7 +182,7 @@ if __name__ == "__main__":
     if races:
         plot(options.folder / "versus.png", races)
     with open("versus.md", "w") as file, contextlib.redirect_stdout(file):
-        common.show(["Data", "Run", "Epochs", "Seconds", "val", "test"], runs)
+        common.show(["Data", "Run", "Epochs", "Seconds", "Busy cores", "val", "test"], runs)
         print()
         common.show(["Measure", "Boxwright", "Ultralytics", "Times as fast"], measures)
     print(Path("versus.md").read_text(), f"\nThe tables and the plot are in {options.folder}.")
