@@ -8,8 +8,12 @@ import common
 from boxwright import train, utils, val
 
 OPTIONS = {"data": common.SHARED / "data" / "bccd", "batch_size": 8, "noval": True}
-# scratch-low accumulates up to 8 batches a step. After 6 epochs its mAP is anything from 0.02 to 0.17, by the seed.
-RUNS = {"hyp.scratch-low.yaml": {"imgsz": 64, "epochs": 12}, "hyp.short.yaml": {"imgsz": 96, "epochs": 6}}
+WEIGHTS = common.SHARED / "weights" / "yolov5n.pt"
+STARTS = {
+    "scratch-low": ("hyp.scratch-low.yaml", {"imgsz": 64, "epochs": 12}),
+    "scratch-low-weights": ("hyp.scratch-low.yaml", {"imgsz": 96, "epochs": 10, "weights": WEIGHTS}),
+    "default": ("hyp.short.yaml", {"imgsz": 96, "epochs": 6}),
+}
 SEEDS = (101, 102, 103)
 
 
@@ -24,11 +28,12 @@ def on_test(hyp, run):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--hyp", nargs="+", choices=RUNS, default=list(RUNS))
+    parser.add_argument("--starts", nargs="+", choices=STARTS, default=list(STARTS))
     parser.add_argument("--trials", type=int, default=30)
     options = parser.parse_args()
     rows = []
-    for hyp in options.hyp:
-        evolved = train.run(**OPTIONS, **RUNS[hyp], hyp=hyp, evolve=options.trials) / "hyp_evolve.yaml"
-        rows.append([hyp, on_test(hyp, RUNS[hyp]), on_test(evolved, RUNS[hyp])])
+    for start in options.starts:
+        hyp, run = STARTS[start]
+        evolved = train.run(**OPTIONS, **run, hyp=hyp, evolve=options.trials) / "hyp_evolve.yaml"
+        rows.append([start, on_test(hyp, run), on_test(evolved, run)])
     common.show(["Start", "Its mAP50-95 on test", "The evolved recipe's"], rows)

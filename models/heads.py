@@ -130,7 +130,8 @@ class AnchorFreeHead(nn.Module):
         strides = torch.cat(
             [torch.full_like(level[:, :1], stride) for level, stride in zip(cells, self.strides, strict=True)]
         )
-        return raw[..., : 4 * BINS], raw[..., 4 * BINS :], torch.cat(cells) * strides, strides
+        sides, classes = raw.split([4 * BINS, self.class_count], 2)
+        return sides, classes, torch.cat(cells) * strides, strides
 
     @staticmethod
     def decode_corners(sides: Tensor, centres: Tensor, strides: Tensor) -> Tensor:
