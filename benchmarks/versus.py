@@ -1,4 +1,4 @@
-"""Boxwright beside Ultralytics: yolov8n from scratch, in turn on one machine. It takes about 90 minutes on 2 cores.
+"""Boxwright beside Ultralytics: yolov8n from scratch, in turn on one machine. It takes about 80 minutes on 2 cores.
 
 The peer needs an environment of its own:  python -m venv PEER && PEER/bin/pip install ultralytics
 """
