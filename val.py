@@ -30,13 +30,17 @@ def evaluate(
     loss: utils.training.Loss | None = None,
     interrupt: Callable[[], int] = lambda: 0,
     on_image: Sequence[OnImage] = (),
+    timed: bool = False,
 ) -> utils.evaluation.Metrics | None:
-    """The metrics of a split, the same on all ranks, which share its batches. None if `interrupt` cuts it short."""
+    """The metrics of a split, the same on all ranks, which share its batches. None if `interrupt` cuts it short.
+
+    With `timed`, each stage waits for the GPU, so that its milliseconds are its own. Otherwise only their sum is right.
+    """
     batches, split = loader.maker, loader.maker.store.split
     scorer, id_ranks = utils.evaluation.Scorer(predictor.names, len(split), cap), split.id_ranks()
     numbers = range(world.rank, len(batches), world.size)
-    loss_sums = torch.zeros(())
-    clock = Stopwatch(predictor.device)
+    loss_sums = torch.zeros((), device=predictor.device)
+    clock = Stopwatch(predictor.device, waits=timed)
     stopped = 0
     with console.progress("Validating", len(numbers), unit="batch") as bar:
         for batch in loader.batches(numbers):
@@ -47,7 +51,7 @@ def evaluate(
             clock.lap("loading")
             if loss and isinstance(predictor.network, models.Detector):
                 outputs = predictor.network(inputs)
-                loss_sums = loss_sums + torch.stack(loss(outputs, torch.from_numpy(batch.targets))).cpu()
+                loss_sums = loss_sums + torch.stack(loss(outputs, torch.from_numpy(batch.targets)))
                 predictions = predictor.network.head.decode(outputs)
             else:
                 predictions = predictor.forward(inputs)
@@ -65,7 +69,7 @@ def evaluate(
     if world.any(bool(stopped)):
         return None
 
-    shares = world.gather_to_main((scorer, loss_sums))
+    shares = world.gather_to_main((scorer, loss_sums.cpu()))
 
     def combine() -> utils.evaluation.Metrics:
         for other, _ in shares[1:]:
@@ -82,12 +86,12 @@ def evaluate(
 
 
 class Stopwatch:
-    def __init__(self, device: torch.device) -> None:
-        self.device, self.last = device, time.perf_counter()
+    def __init__(self, device: torch.device, waits: bool) -> None:
+        self.device, self.waits, self.last = device, waits, time.perf_counter()
         self.seconds: dict[str, float] = defaultdict(float)
 
     def lap(self, stage: str) -> None:
-        if self.device.type == "cuda":
+        if self.waits and self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
         now = time.perf_counter()
         self.seconds[stage] += now - self.last
@@ -214,7 +218,7 @@ def run(**options: Any) -> dict[str, Any]:
         if config.save_json:
             results = folder / f"{Path(config.weights).stem}_predictions.json"
             writers.append(stack.enter_context(coco_results(results, split, dataset.category_ids(task))))
-        metrics = evaluate(predictor, loader, world, cap=config.metric_cap, on_image=writers)
+        metrics = evaluate(predictor, loader, world, cap=config.metric_cap, on_image=writers, timed=True)
         assert metrics is not None
         write_reports(folder, metrics, predictor, batches, pictures=config.task != "speed", every_class=config.verbose)
     console.say(

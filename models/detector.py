@@ -91,6 +91,13 @@ class Detector(nn.Module):
                 module.fuse()
         return model
 
+    @torch.no_grad()
+    def load_unfused(self, source: "Detector") -> None:
+        """Give this fused model the weights of `source.fused()`, in place. They must have one architecture."""
+        values = _tensors_by_name(source) | _folded_weights(source)
+        own = _tensors_by_name(self)
+        torch._foreach_copy_(list(own.values()), [values[name] for name in own])
+
     def freeze(self, numbers: Sequence[int]) -> None:
         """One number freezes that many first layers, and several freeze those layers. The head is the last."""
         parts = [*self.layers, self.head]
@@ -157,6 +164,34 @@ def _build(layer: Layer, number: int, inputs: list[Tensor], budget: int) -> tupl
             "Check its sources and arguments.",
         ) from None
     return module, output
+
+
+def _tensors_by_name(model: nn.Module) -> dict[str, Tensor]:
+    return dict(itertools.chain(model.named_parameters(), model.named_buffers()))
+
+
+def _folded_weights(model: Detector) -> dict[str, Tensor]:
+    """The kernels and biases that `Conv.fuse` would give, by name. Each operation serves all layers at once."""
+    layers: dict[str, Any] = {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, blocks.Conv) and isinstance(module.norm, nn.BatchNorm2d)
+    }
+    if not layers:
+        return {}
+    norms = [layer.norm for layer in layers.values()]
+    mean, variance, gain, shift = (
+        torch.cat([getattr(norm, part) for norm in norms]) for part in ("running_mean", "running_var", "weight", "bias")
+    )
+    inverse_deviation = torch.rsqrt(variance + model.spec.norm_eps)
+    widths = [norm.num_features for norm in norms]
+    factors = (gain * inverse_deviation).view(-1, 1, 1, 1).split(widths)
+    kernels = torch._foreach_mul([layer.conv.weight for layer in layers.values()], factors)
+    biases = (shift - mean * inverse_deviation * gain).split(widths)
+    weights = {}
+    for name, kernel, bias in zip(layers, kernels, biases, strict=True):
+        weights[f"{name}.conv.weight"], weights[f"{name}.conv.bias"] = kernel, bias
+    return weights
 
 
 def _parameter_count(module: nn.Module) -> int:

@@ -108,6 +108,11 @@ class Predictor:
             )
         self._pads_fully = network.fixed_size is not None or len(sides) == 2
 
+    def load_weights(self, model: Detector) -> None:
+        """Take the present weights of an unfused model of the same architecture. It is far cheaper than a new copy."""
+        assert isinstance(self.network, Detector)
+        self.network.load_unfused(model)
+
     def rename(self, names: Sequence[str], numbers: Mapping[int, int]) -> None:
         """Report classes under other numbers and names. Several may become one, and the rest are dropped."""
         self.names = tuple(names)

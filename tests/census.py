@@ -6,7 +6,9 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakTensorKeyDictionary
 
 # Their results, or the shapes of their results, depend on values.
-READS = {"_local_scalar_dense", "nonzero", "masked_select", "unique_dim", "_unique2", "equal", "is_nonzero"}
+READS = {"_local_scalar_dense", "nonzero", "masked_select", "unique_dim", "_unique2", "equal", "is_nonzero", "nms"}
+# These copy to the host, and on a CPU they pass no dispatcher.
+COPIES = ("tolist", "cpu", "numpy")
 
 
 class Census(TorchDispatchMode):
@@ -18,16 +20,24 @@ class Census(TorchDispatchMode):
         self.operators, self.reads = 0, []
 
     def __enter__(self):
-        def tolist(tensor):  # which passes no dispatcher
-            self.reads += ["tolist"] * (tensor in self.on_device)
-            return self.tolist(tensor)
-
-        self.tolist, torch.Tensor.tolist = torch.Tensor.tolist, tolist
+        for name in COPIES:
+            setattr(torch.Tensor, name, self._counted(name, getattr(torch.Tensor, name)))
         return super().__enter__()
 
     def __exit__(self, *error):
-        del torch.Tensor.tolist
+        for name in COPIES:
+            delattr(torch.Tensor, name)
         return super().__exit__(*error)
+
+    def _counted(self, name, method):
+        def copy_to_host(tensor, *arguments, **keywords):
+            if tensor in self.on_device:
+                self.reads.append(name)
+                tensor = tensor.view_as(tensor)
+                self.on_device.pop(tensor, None)
+            return method(tensor, *arguments, **keywords)
+
+        return copy_to_host
 
     def __torch_dispatch__(self, operator, _types, arguments=(), keywords=None):
         result = operator(*arguments, **keywords or {})

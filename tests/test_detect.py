@@ -9,6 +9,7 @@ import cv2
 import layouts
 import numpy as np
 import pytest
+import torch
 import yaml
 from helpers import command, file_server, finish, rows, serve, start, wait_for
 from PIL import Image
@@ -262,3 +263,18 @@ def test_the_address_of_an_image_gives_an_image(weights, photo):
     with serve(file_server({"bus.jpg": photo.read_bytes()}, [])) as address:
         (name,) = listed(detect.run(weights=weights, source=f"{address}/bus.jpg"))
     assert name.endswith("bus.jpg")
+
+
+@pytest.mark.parametrize("cfg", ["yolov5n.yaml", "yolo11n.yaml", "darknet"])
+def test_a_predictor_follows_a_models_weights_in_place(cfg, request):
+    darknet = cfg == "darknet" and request.getfixturevalue("shared") / "weights/yolo-fastest-1.1.cfg"
+    model = models.Detector(models.read_spec(str(darknet or cfg)), "abc", 64)
+    predictor = models.Predictor(model, torch.device("cpu"))
+    places = [parameter.data_ptr() for parameter in predictor.network.parameters()]
+    torch.manual_seed(0)
+    for tensor in [*model.parameters(), *model.buffers()]:
+        if tensor.is_floating_point():
+            tensor.detach().uniform_(0.1, 2)
+    predictor.load_weights(model)
+    torch.testing.assert_close(predictor.network.state_dict(), model.fused().state_dict(), rtol=0, atol=0)
+    assert [parameter.data_ptr() for parameter in predictor.network.parameters()] == places
