@@ -54,7 +54,8 @@ def test_boxes_stay_on_their_objects(name):
                 plan.Source((width, height), np.array([[x, y, x + across, y + down]], float), np.array([number]))
             )
         planned = plan.plan_sample(sources, (160, 128), 128, hyp, random)
-        for box, number in zip(planned.boxes, planned.classes, strict=True):
+        for target in plan.plan_targets([planned], (160, 128)):
+            number, box = target[1], target[2:]
             lit, dark = np.empty((2, 128, 160, 3), np.uint8)
             render.render(planned, pictures, lit)
             render.render(planned, [picture * (at != number) for at, picture in enumerate(pictures)], dark)
@@ -107,14 +108,6 @@ def stream(batches, workers=0):
             for epoch in range(2)
             for batch in loader.batches((data.Epoch(epoch), number) for number in range(4))
         ]
-
-
-def test_copying_ahead_changes_no_batch(tiny):
-    batches = [maker(tiny["data"])[data.Epoch(0), number] for number in range(3)]
-    copies = list(data.loader.copied_ahead(iter(batches), CPU))
-    for batch, copy in zip(batches, copies, strict=True):
-        assert torch.equal(batch.images, copy.images) and batch.images is not copy.images
-        assert batch.targets is copy.targets
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])

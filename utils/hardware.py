@@ -18,6 +18,7 @@ from .errors import InputError
 
 _HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+_WORKER_COUNTS = (1, 2, 3, 4, 6, 8, 12, 24)  # these divide the lags at which a mosaic finds its partners
 CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -102,9 +103,21 @@ def available_memory() -> int:
     return max(min(amounts), 0)
 
 
-def default_workers(device: torch.device, cpus: int) -> int:
-    """Loader processes for a rank that has `cpus` to itself. On a CPU the network needs the cores far more."""
-    return cpus // 12 if device.type == "cpu" else max(n for n in (1, 2, 3, 4, 6, 8) if n <= max(cpus - 1, 1))
+def default_workers(device: torch.device, cpus: int, decoding: bool = False) -> int:
+    """Loader processes for a rank that has `cpus` to itself. On a CPU the network needs the cores far more.
+
+    A GPU gets up to 8, or three times as many if they are `decoding` the images of mosaics, which takes three times
+    as long. One core is left to the process that drives the GPU.
+    """
+    if device.type == "cpu":
+        return cpus // 12
+    most = min(max(cpus - 1, 1), 24 if decoding else 8)
+    return max(count for count in _WORKER_COUNTS if count <= most)
+
+
+def free_memory(device: torch.device, processes: int = 1) -> int:
+    """Bytes that are free on a GPU, or this process's part of the host's, which so many processes share."""
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else available_memory() // processes
 
 
 @contextmanager

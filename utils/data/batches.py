@@ -15,12 +15,13 @@ from ..errors import Failure, InputError
 from ..hyp import Hyp
 from ..images import GREY, Letterbox, Placement, Size
 from .image_cache import ImageStore
-from .plan import Source, plan_sample, source_count
+from .plan import Source, plan_sample, plan_targets, source_count
 from .render import render, to_input
 from .sampler import PARTNER_LAGS, Epoch, Sampler, Stream
 
 VALIDATION_MARGIN = 0.5  # strides of padding, as YOLOv5 validates with
 _STAND_IN_TRIES = 50
+_KEPT_SOURCES = 4096  # images whose labels are kept ready for planning: all of a small dataset, and a few MB at most
 
 
 class Batch(NamedTuple):
@@ -31,8 +32,10 @@ class Batch(NamedTuple):
     unreadable: list[str]  # a message for each image that failed to decode
 
     def inputs(self, device: torch.device) -> Tensor:
-        gains = None if self.gains is None else torch.from_numpy(self.gains).to(device, non_blocking=True)
-        return to_input(self.images.to(device, non_blocking=True), gains)
+        # CUDA has read unpinned memory when the call returns. MPS may read it later, after it has been freed.
+        non_blocking = device.type == "cuda"
+        gains = None if self.gains is None else torch.from_numpy(self.gains).to(device, non_blocking=non_blocking)
+        return to_input(self.images.to(device, non_blocking=non_blocking), gains)
 
 
 class TrainingBatches:
@@ -42,39 +45,45 @@ class TrainingBatches:
         self.store, self.sampler, self.hyp = store, sampler, hyp
         share = sampler.batch_size // world.size
         self.slots = range(world.rank * share, (world.rank + 1) * share)
-        # Images that will be partners of later batches, oldest first. `memory` bounds the bytes of all workers'.
+        # Images that will be partners of later batches, oldest first. Workers divide the capacity among them.
         self.recent: dict[int, Array] = {}
+        self._sources: dict[int, Source] = {}
         uses_lags = hyp.mosaic and not sampler.rect and not store.cached and sampler.batch_count > PARTNER_LAGS[-1]
         self.capacity = min(PARTNER_LAGS[-1] * share, memory // (3 * store.long_side**2)) if uses_lags else 0
 
     @property
     def batch_bytes(self) -> int:
-        return int(len(self.slots) * 3 * (self.sampler.image_size * (1.5 if self.sampler.multi_scale else 1)) ** 2)
+        """Of the images of the largest batch."""
+        return len(self.slots) * 3 * self.sampler.largest_side**2
 
     def __getitem__(self, key: tuple[Epoch, int]) -> Batch:
+        return self.make(key)
+
+    def make(self, key: tuple[Epoch, int], memory: Array | None = None) -> Batch:
+        """A batch of an epoch. Its images are drawn into `memory`, if that is given."""
         epoch, batch = key
         (width, height), side = self.sampler.shape(epoch, batch)
-        pixels = np.empty((len(self.slots), height, width, 3), np.uint8)
-        targets, gains, used = [], [], []
+        pixels: Array = np.ndarray((len(self.slots), height, width, 3), np.uint8, memory)
+        own_images = self.sampler.order(epoch)[batch].tolist()
+        plans, used = [], []
         unreadable: list[str] = []
         for at, slot in enumerate(self.slots):
             position = batch * self.sampler.batch_size + slot
             random = self.sampler.random(Stream.SAMPLE, epoch, position)
             count = source_count(self.hyp, epoch.mosaic and not self.sampler.rect, random)
-            wanted = [int(self.sampler.order(epoch)[batch, slot])]
+            wanted = [own_images[slot]]
             wanted += self.sampler.partners(epoch, batch, slot, count - 1, random) if count > 1 else []
             loaded = list(self._load(wanted, epoch, position, unreadable))
             self._remember(*loaded[0])
             plan = plan_sample([self._source(*item) for item in loaded], (width, height), side, self.hyp, random)
             render(plan, [image for _, image in loaded], pixels[at])
-            targets.append(_targets(at, plan.classes, plan.boxes))
-            gains.append(plan.gains)
+            plans.append(plan)
             used.append([image for image, _ in loaded])
         coloured = self.hyp.hsv_h or self.hyp.hsv_s or self.hyp.hsv_v
         return Batch(
             torch.from_numpy(pixels),
-            np.concatenate(targets),
-            np.array(gains, np.float32) if coloured else None,
+            plan_targets(plans, (width, height)),
+            np.array([plan.gains for plan in plans], np.float32) if coloured else None,
             used,
             unreadable,
         )
@@ -99,16 +108,20 @@ class TrainingBatches:
 
     def _remember(self, image: int, pixels: Array) -> None:
         if self.capacity:
-            worker = torch.utils.data.get_worker_info()
             self.recent.pop(image, None)
             self.recent[image] = pixels
-            while len(self.recent) > self.capacity // (worker.num_workers if worker else 1) + len(self.slots):
+            while len(self.recent) > self.capacity + len(self.slots):
                 del self.recent[next(iter(self.recent))]
 
     def _source(self, image: int, pixels: Array) -> Source:
+        if image in self._sources:
+            return self._sources[image]
         labels, (width, height) = self.store.split.labels(image).trainable, self.store.split.size(image)
         size = pixels.shape[1], pixels.shape[0]
-        return Source(size, labels.boxes * np.array((size[0] / width, size[1] / height) * 2), labels.classes)
+        source = Source(size, labels.boxes * np.array((size[0] / width, size[1] / height) * 2), labels.classes)
+        if len(self._sources) < _KEPT_SOURCES:
+            self._sources[image] = source
+        return source
 
 
 class ValidationBatches:
@@ -125,7 +138,9 @@ class ValidationBatches:
         self.starts = np.concatenate(
             [*(np.arange(start, end, batch_size) for start, end in itertools.pairwise(edges)), edges[-1:]]
         )
-        self.batch_bytes = 3 * min(batch_size, len(store.split)) * max(width * height for width, height in canvases)
+        canvas_bytes = np.array([3 * width * height for width, height in canvases])
+        self.batch_bytes = min(batch_size, len(store.split)) * int(canvas_bytes.max())
+        self.byte_count = int(canvas_bytes[canvas_of].sum())
 
     def __len__(self) -> int:
         return len(self.starts) - 1
@@ -137,10 +152,13 @@ class ValidationBatches:
         return list(self.order[self.starts[number] : self.starts[number + 1]].tolist())
 
     def __getitem__(self, number: int) -> Batch:
-        return self.gather(self.members(number))
+        return self.make(number)
 
-    def gather(self, members: list[int]) -> Batch:
-        """A batch of images that have the same canvas."""
+    def make(self, number: int, memory: Array | None = None) -> Batch:
+        return self.gather(self.members(number), memory)
+
+    def gather(self, members: list[int], memory: Array | None = None) -> Batch:
+        """A batch of images that have the same canvas. They are put into `memory`, if that is given."""
         pixels, targets, unreadable = [], [], []
         for at, image in enumerate(members):
             placement, labels = self.placement(image), self.store.split.labels(image).trainable
@@ -151,8 +169,9 @@ class ValidationBatches:
                 unreadable.append(str(error))
                 pixels.append(np.full((*placement.canvas[::-1], 3), GREY, np.uint8))
             targets.append(_targets(at, labels.classes, placement.to_canvas(labels.boxes)))
+        stacked: Array = np.ndarray((len(pixels), *pixels[0].shape), np.uint8, memory)
         return Batch(
-            torch.from_numpy(np.stack(pixels)),
+            torch.from_numpy(np.stack(pixels, out=stacked)),
             np.concatenate(targets),
             None,
             [[image] for image in members],

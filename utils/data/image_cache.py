@@ -15,7 +15,8 @@ from ..errors import InputError
 from . import cache
 from .split import Split
 
-_MEMORY_SHARE = {"auto": 0.25, "ram": 0.8}
+_MEMORY_SHARE = {"auto": 0.5, "ram": 0.8}  # the system takes the pages back if it needs them
+_JPEG_BYTES_A_PIXEL = 0.4  # about, for a photograph
 _AT_ONCE = 256
 
 
@@ -27,6 +28,7 @@ class ImageStore:
         self.cached = False
         sizes = split.sizes
         shrunk = (sizes * np.minimum(long_side / sizes.max(1, keepdims=True), 1)).round().clip(min=1).astype(np.int64)
+        self.shrunk_sizes = shrunk.astype(np.int32)
         self.starts = np.concatenate([[0], (shrunk.prod(1) * 3).cumsum()])
         rows = hashlib.blake2b(split.rows.tobytes()).hexdigest()
         self.file = cache.folder() / "images" / f"{cache.key(split.index.file.name, rows, long_side)}.bin"
@@ -40,13 +42,16 @@ class ImageStore:
     def byte_count(self) -> int:
         return int(self.starts[-1]) + len(self.split)
 
+    @property
+    def source_bytes(self) -> float:
+        """A guess at the size of the images' own files."""
+        return _JPEG_BYTES_A_PIXEL * float(self.split.sizes.prod(1, dtype=np.int64).sum())
+
     def get(self, image: int) -> Array:
         """An image, shrunk to the long side. Raises InputError if it cannot be decoded."""
         if self.cached and self._map()[self.starts[-1] + image]:
-            width, height = images.shrunk_size(self.split.size(image), self.long_side)
-            return np.frombuffer(self._map(), np.uint8, height * width * 3, self.starts[image]).reshape(
-                height, width, 3
-            )
+            width, height = self.shrunk_sizes[image].tolist()
+            return np.ndarray((height, width, 3), np.uint8, self._map(), self.starts[image])
         return images.read_shrunk(self.split.path(image), self.split.size(image), self.long_side)
 
     def is_whole(self, file: Path) -> bool:
@@ -86,6 +91,8 @@ def cache_images(stores: Sequence[ImageStore], request: str) -> str:
     """Cache the stores as --cache asks, if they fit. Returns what was done: ram, disk or off.
 
     Both ram and disk are the same file. With ram it is known to fit in the page cache, and is read in ahead.
+    Where it does not fit, `auto` takes disk only if that is less to read than the images' own files: a slow disk would
+    otherwise cost more than the decoding that it saves.
     """
     if request == "off":
         return "off"
@@ -94,7 +101,9 @@ def cache_images(stores: Sequence[ImageStore], request: str) -> str:
     unwritten = sum(store.byte_count for store in distinct if not store.is_whole(store.file))
     mode, reason = "disk" if request == "disk" else "ram", ""
     if mode == "ram" and total > _MEMORY_SHARE[request] * (memory := hardware.available_memory()):
-        mode, reason = "off" if request == "auto" else "disk", f"{console.size(memory)} of memory are available"
+        is_less_to_read = total < sum(store.source_bytes for store in distinct)
+        mode = "disk" if request == "ram" or is_less_to_read else "off"
+        reason = f"{console.size(memory)} of memory are available"
     in_use = [file for store in stores for file in (store.file, store.split.index.file)]
     if mode != "off" and not cache.make_room(unwritten, in_use):
         mode, reason = "off", f"the cache's limit is {console.size(cache.limit())} ({cache.LIMIT_VARIABLE} sets it)"

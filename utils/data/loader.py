@@ -1,103 +1,111 @@
-"""Running a maker of batches in worker processes that stay for the whole run, and never hang it."""
+"""Getting batches to the device ahead of their use, from workers that stay for the whole run and never hang it."""
 
+import concurrent.futures
 import itertools
 import os
 import shutil
-import threading
 from collections.abc import Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
-import cv2
 import torch
-from torch.utils.data import DataLoader
 
-from .. import console, options, processes
+from .. import console, options
 from ..errors import Failure
 from .batches import Batch, TrainingBatches, ValidationBatches
+from .workers import REMEDY, Worker, host_images
 
 Maker = TypeVar("Maker", TrainingBatches, ValidationBatches)
 _SHARED_MEMORY = "/dev/shm"
-_PREFETCH = 2
+_SHARED_MEMORY_SHARE = 0.8  # of what is free; NCCL needs some too
+_SPARE_BATCHES = 4  # that are ordered ahead, beyond one for each worker
 
 
 class Loader(Generic[Maker]):
-    def __init__(self, maker: Maker, workers: int, device: torch.device) -> None:
+    """Gives a maker's batches. For a GPU their images are on it; targets and colour gains always stay on the host.
+
+    With `keep`, each batch is made once, without workers, and stays on the device. Its users must not write to it.
+    """
+
+    def __init__(self, maker: Maker, workers: int, device: torch.device, keep: bool = False) -> None:
         self.maker: Maker = maker
         self.device = device
-        self._keys: list[Any] = []
+        self._worker_count: int = workers
+        self._keep: bool = keep
+        self._timeout = options.environment("BOXWRIGHT_LOADER_TIMEOUT", 300)
+        self._workers: list[Worker] = []
+        self._turns = itertools.cycle(range(workers))
+        self._ordered: dict[Any, concurrent.futures.Future[Batch]] = {}
+        self._kept: dict[Any, Batch] = {}
         self._told: set[str] = set()
-        self._loader: DataLoader[Any] = DataLoader(
-            _FailuresAsValues(maker),
-            batch_size=None,
-            sampler=self._keys,
-            num_workers=workers,
-            collate_fn=_unchanged,
-            pin_memory=device.type == "cuda",
-            timeout=options.environment("BOXWRIGHT_LOADER_TIMEOUT", 300) if workers else 0,
-            worker_init_fn=_start_worker,
-            generator=torch.Generator(),  # or each new iterator would draw from the global one
-            prefetch_factor=_PREFETCH if workers else None,
-            persistent_workers=workers > 0,
-        )
 
-    def batches(self, keys: Iterable[Any]) -> Iterator[Batch]:
-        """The maker's batch for each key. A new call ends the one before."""
-        batches = self._on_host(keys)
+    def batches(self, keys: Iterable[Any], then: Iterable[Any] = ()) -> Iterator[Batch]:
+        """The maker's batch for each key.
+
+        `then` is a guess at the keys of the next calls. The workers go on to those, so that the next call need not
+        wait for its first batches. A wrong guess costs only that work.
+        """
+        if self._keep:
+            return self._warning_of_unreadable(map(self._kept_batch, keys))
+        made = self._from_workers(list(keys), then) if self._worker_count else map(self._made_here, keys)
+        batches = self._warning_of_unreadable(made)
         return copied_ahead(batches, self.device) if self.device.type == "cuda" else batches
-
-    def _on_host(self, keys: Iterable[Any]) -> Iterator[Batch]:
-        self._keys[:] = keys
-        if not self._keys:
-            return
-        try:
-            for batch in self._watched():
-                if isinstance(batch, Failure):
-                    raise batch
-                for message in set(batch.unreadable) - self._told:
-                    self._told.add(message)
-                    console.warn_from_any_rank(f"the run goes on without {message}")
-                yield batch
-        except (ConnectionError, EOFError, FileNotFoundError) as error:
-            raise Failure(f"a loader worker died while it handed over a batch ({error}).") from None
 
     def __enter__(self) -> "Loader[Maker]":
         return self
 
     def __exit__(self, *_: object) -> None:
-        # DataLoader has no public way to end its workers, and ends a stuck one with SIGTERM, which ours ignore.
-        iterator: Any = self._loader._iterator
-        try:
-            if iterator is not None:
-                iterator._shutdown_workers()
-        finally:
-            self._kill_workers()
-            for worker in getattr(iterator, "_workers", ()):
-                worker.join(1)
+        while self._workers:
+            self._workers.pop().close()
+        self._ordered.clear()
+        self._kept.clear()
 
-    def _watched(self) -> Iterator[Batch | Failure]:
-        """DataLoader's own timeout misses a worker that sticks while it hands over a batch. Its death is noticed."""
-        if not self._loader.num_workers:
-            yield from self._loader
-            return
-        stream = itertools.chain.from_iterable([self._loader])  # starts the iterator under the watchdog too
-        for _ in self._keys:
-            watchdog = threading.Timer(self._loader.timeout + 1, self._kill_workers)
-            watchdog.start()
-            try:
-                batch = next(stream)
-            finally:
-                watchdog.cancel()
+    def _made_here(self, key: Any) -> Batch:
+        batch = self.maker[key]
+        if self.device.type != "cuda":
+            return batch
+        return batch._replace(images=host_images(batch.images.shape, self.device).copy_(batch.images))
+
+    def _kept_batch(self, key: Any) -> Batch:
+        if key in self._kept:
+            return self._kept[key]
+        batch = self.maker[key]
+        batch = batch._replace(images=batch.images.to(self.device))
+        if not batch.unreadable:  # the file may be back next time
+            self._kept[key] = batch
+        return batch
+
+    def _from_workers(self, keys: list[Any], then: Iterable[Any]) -> Iterator[Batch]:
+        while keys and len(self._workers) < self._worker_count:
+            self._workers.append(Worker(self.maker, self._worker_count, self.device))
+        ahead: int = self._worker_count + _SPARE_BATCHES
+        upcoming = [*keys, *itertools.islice(then, ahead)]
+        for at, key in enumerate(keys):
+            self._order(upcoming[at : at + 1 + ahead])
+            order = self._ordered.pop(key)
+            if not concurrent.futures.wait([order], self._timeout).done:
+                raise Failure(f"a loader worker died or is stuck (no batch in {self._timeout:g} seconds). {REMEDY}")
+            yield order.result()
+
+    def _order(self, keys: list[Any]) -> None:
+        """Have the workers make these batches, and no others. They take turns, as `PARTNER_LAGS` expects."""
+        for unwanted in self._ordered.keys() - keys:
+            self._ordered.pop(unwanted).cancel()
+        for key in keys:
+            if key not in self._ordered:
+                self._ordered[key] = self._workers[next(self._turns)].order(key)
+
+    def _warning_of_unreadable(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        for batch in batches:
+            for message in set(batch.unreadable) - self._told:
+                self._told.add(message)
+                console.warn_from_any_rank(f"the run goes on without {message}")
             yield batch
-
-    def _kill_workers(self) -> None:
-        for worker in getattr(self._loader._iterator, "_workers", ()):
-            worker.kill()
 
 
 def copied_ahead(batches: Iterator[Batch], device: torch.device) -> Iterator[Batch]:
     """The batches with their images on the device. Each is copied on a second stream while the one before is used."""
     streams = torch.get_device_module(device)
-    computing, copying = streams.current_stream(device), streams.Stream()
+    computing, copying = streams.current_stream(device), streams.Stream(device)
     ready: list[Batch] = []
     try:
         for batch in batches:
@@ -114,36 +122,14 @@ def copied_ahead(batches: Iterator[Batch], device: torch.device) -> Iterator[Bat
 
 
 def fit_workers(workers: int, batch_bytes: int) -> int:
-    """As many workers as shared memory has room for: batches pass through it, and Docker gives it 64 MB."""
+    """As many workers as shared memory has room for: each needs a batch of it, and Docker gives it 64 MB."""
     if not workers or not os.path.isdir(_SHARED_MEMORY):
         return workers
     free = shutil.disk_usage(_SHARED_MEMORY).free
-    fitting = min(workers, max(free // batch_bytes - 2, 0) // _PREFETCH)
+    fitting = min(workers, int(_SHARED_MEMORY_SHARE * free / batch_bytes))
     if fitting < workers:
         console.notice(
             f"{_SHARED_MEMORY} has {console.size(free)} free, enough for {fitting} of the {workers} workers. "
             "Under Docker, add --shm-size 8g."
         )
     return fitting
-
-
-class _FailuresAsValues(torch.utils.data.Dataset[Batch | Failure]):
-    """DataLoader would wrap a worker's failure in the text of its traceback."""
-
-    def __init__(self, maker: TrainingBatches | ValidationBatches) -> None:
-        self.maker = maker
-
-    def __getitem__(self, key: Any) -> Batch | Failure:
-        try:
-            return self.maker[key]
-        except Failure as failure:
-            return failure
-
-
-def _unchanged(batch: Any) -> Any:
-    return batch
-
-
-def _start_worker(_number: int) -> None:
-    processes.become_child()
-    cv2.setNumThreads(0)

@@ -40,6 +40,12 @@ class Sampler:
         self.batch_count = math.ceil(len(split) / batch_size)
         self._last: tuple[Epoch, Array] | None = None
 
+    @property
+    def largest_side(self) -> int:
+        """Of any batch's images."""
+        strides = math.ceil(self.image_size / self.stride)
+        return (strides * 3 // 2 if self.multi_scale else strides) * self.stride
+
     def random(self, stream: Stream, epoch: Epoch, position: int = 0) -> np.random.Generator:
         return np.random.default_rng([self.seed, stream, epoch.number, position])
 

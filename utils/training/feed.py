@@ -12,12 +12,15 @@ from ..dist import World
 from ..images import Letterbox
 from ..report import drawing, plots, tables
 from . import resume
+from .data_wait import DataWait, waiting_remedy
 from .recipe import Recipe
 from .run_folder import RunFolder
 
 NEEDED = ("train", "val")
 _BATCH_PICTURES = 3
 _RECENT_IMAGES_MEMORY = 0.25  # of what is available, for the partners of uncached mosaics
+# A val split stays on the device if a rank's part of it takes at most so many bytes, and this share of those free.
+_KEPT_VAL_BYTES, _KEPT_VAL_SHARE = 1 << 30, 0.05
 
 
 def open_dataset(config: TrainOptions, world: World, saved: dict[str, Any] | None = None) -> data.Dataset:
@@ -101,16 +104,24 @@ class Feed:
         )
         memory = int(hardware.available_memory() * _RECENT_IMAGES_MEMORY / world.local_size)
         self.batches = data.TrainingBatches(store, sampler, recipe.hyp, world, memory)
-        wanted = hardware.default_workers(device, world.cpus) if config.workers is None else config.workers
-        # The loader of validation has as many workers and batches again.
-        self.workers = data.fit_workers(wanted, 2 * self.batches.batch_bytes * world.local_size)
+        self.val_batches = data.ValidationBatches(self.val_store, self.letterbox, len(self.batches.slots))
+        room = min(_KEPT_VAL_BYTES, _KEPT_VAL_SHARE * hardware.free_memory(device, world.local_size))
+        self.keeps_val = self.val_batches.byte_count / world.size <= room
+
+        usual = hardware.default_workers(device, world.cpus, decoding=not store.cached)
+        wanted = usual if config.workers is None else config.workers
+        # Unless the val split is kept, its loader has as many workers again.
+        worker_bytes = self.batches.batch_bytes + (0 if self.keeps_val else self.val_batches.batch_bytes)
+        self.workers = data.fit_workers(wanted, worker_bytes * world.local_size)
+        remedy = waiting_remedy(config.cache, self.cache, self.workers, wanted, usual)
+        self.wait = DataWait(device, remedy)
 
     def training(self) -> data.Loader[data.TrainingBatches]:
         return data.Loader(self.batches, self.workers, self.device)
 
     def validation(self) -> data.Loader[data.ValidationBatches]:
-        batches = data.ValidationBatches(self.val_store, self.letterbox, len(self.batches.slots))
-        return data.Loader(batches, min(self.workers, len(batches)), self.device)
+        workers = min(self.workers, len(self.val_batches))
+        return data.Loader(self.val_batches, workers, self.device, keep=self.keeps_val)
 
     def draw(self, folder: Path, summary: dict[str, Any]) -> None:
         """The pictures that show whether the labels were read as meant."""
