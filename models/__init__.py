@@ -3,8 +3,9 @@
 from .detector import Detector
 from .foreign import onnx_file
 from .losses import build_loss
-from .predictor import Predictor, Suppression
+from .predictor import Predictor
 from .prepare import prepare, summarise
+from .suppression import Suppression
 from .weights import load, match_names, open_predictor, read_spec, read_weights, restore
 
 __all__ = [

@@ -4,12 +4,10 @@ import dataclasses
 import math
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, overload
 
 import numpy as np
 import torch
-import torchvision
 from PIL import Image, ImageOps
 from torch import Tensor
 from torch.nn import functional
@@ -19,60 +17,12 @@ from boxwright import utils
 from .detector import Detector
 from .foreign.onnx_file import OnnxNetwork
 from .heads import Predictions
+from .suppression import Suppression as Suppression
 
 Network = Detector | OnnxNetwork
 Picture = str | os.PathLike[str] | utils.Array | Image.Image
 
 _VIEWS = ((1.0, False), (0.83, True), (0.67, False))  # the scale of each pass of --augment, and whether it is flipped
-# NMS takes time in the square of its input, which is therefore bounded: by rank, and never by a clock.
-_CANDIDATES_A_DETECTION = 10
-_MIN_CANDIDATES = 3000
-
-
-@dataclass(frozen=True)
-class Suppression:
-    confidence: float = 0.25
-    iou: float = 0.45
-    max_detections: int = 1000
-    multi_label: bool = False  # a box may be reported under several classes
-    agnostic: bool = False  # boxes of different classes suppress each other
-    classes: tuple[int, ...] | None = None
-
-    @classmethod
-    def for_metrics(cls, metric_cap: int) -> "Suppression":
-        return cls(0.001, 0.6, max(300, metric_cap), multi_label=True)
-
-    def __call__(self, centres: Tensor, scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The corners, scores and classes that remain of one image's (n, 4) centres and (n, classes) scores."""
-        best = scores.amax(1)
-        rows = ((best > self.confidence) & centres.isfinite().all(1)).nonzero()[:, 0]
-        if self.multi_label:
-            kept, classes = (scores[rows] > self.confidence).nonzero().unbind(1)
-            rows = rows[kept]
-        else:
-            classes = scores[rows].argmax(1)
-        if self.classes is not None:
-            wanted = torch.isin(classes, classes.new_tensor(self.classes))
-            rows, classes = rows[wanted], classes[wanted]
-        most = max(_MIN_CANDIDATES, _CANDIDATES_A_DETECTION * self.max_detections)
-        scores, order = scores[rows, classes].topk(min(most, len(rows)))
-        boxes, classes = utils.boxes.to_corners(centres[rows[order]]), classes[order]
-        kept = self._survivors(boxes, scores, classes * (not self.agnostic)) if len(boxes) else order
-        return boxes[kept], scores[kept], classes[kept]
-
-    def _survivors(self, boxes: Tensor, scores: Tensor, groups: Tensor) -> Tensor:
-        """Greedy NMS of boxes that are sorted by score.
-
-        A box's fate depends only on the better boxes that survive. So it takes a few at a time, and stops at enough.
-        """
-        # batched_nms keeps groups apart by shifting them, which fails for negative coordinates.
-        boxes, kept, done = boxes - boxes.min(), groups[:0], 0
-        while done < len(boxes) and len(kept) < self.max_detections:
-            end = min(done + max(done // 2, 2 * self.max_detections), len(boxes))
-            rivals, done = torch.cat([kept, torch.arange(done, end, device=boxes.device)]), end
-            won = torchvision.ops.batched_nms(boxes[rivals], scores[rivals], groups[rivals], self.iou)
-            kept = rivals[won.sort().values]
-        return kept[: self.max_detections]
 
 
 class Predictor:
@@ -171,13 +121,12 @@ class Predictor:
             class_scores = taken.new_zeros(*taken.shape[:2], len(self.names)).scatter_reduce_(
                 2, new.expand_as(taken), taken, "amax"
             )
-        for centres, all_scores, placement in zip(predictions.boxes, class_scores, placements, strict=True):
-            boxes, scores, classes = (
-                part.cpu().numpy() for part in (suppression or self.suppression)(centres, all_scores)
-            )
-            boxes = placement.to_image(boxes)
-            detections = utils.Detections(boxes, scores, classes, [self.names[number] for number in classes.tolist()])
-            found.append(detections.select(utils.boxes.areas(boxes) > 0))  # the others lay in the padding
+        survivors = (suppression or self.suppression).apply(predictions.boxes, class_scores)
+        for (corners, scores, classes), placement in zip(survivors, placements, strict=True):
+            boxes = placement.to_image(corners)
+            inside = utils.boxes.areas(boxes) > 0  # the others lay in the padding
+            names = [self.names[number] for number in classes[inside].tolist()]
+            found.append(utils.Detections(boxes[inside], scores[inside], classes[inside], names))
         return found
 
     def _view(self, inputs: Tensor, scale: float, flip: bool) -> Predictions:

@@ -1,0 +1,93 @@
+"""NMS against torchvision's, and how often a validation reads the device."""
+
+import numpy as np
+import pytest
+import torch
+import torchvision
+from census import Census
+from helpers import HEADS
+
+from boxwright import models, utils, val
+
+
+def reference(rule, centres, scores):
+    """One image's corners, scores and classes, by one pass of torchvision's NMS over each class."""
+    is_candidate = (scores > rule.confidence) & centres.isfinite().all(1, keepdim=True)
+    if not rule.multi_label:
+        is_candidate &= scores == scores.amax(1, keepdim=True)
+    if rule.classes is not None:
+        is_candidate &= torch.tensor([number in rule.classes for number in range(scores.shape[1])])
+    boxes, classes = is_candidate.nonzero().unbind(1)
+    scores, order = scores[boxes, classes].sort(descending=True)
+    order = order[: max(3000, 10 * rule.max_detections)]
+    corners, scores, classes = utils.boxes.to_corners(centres[boxes[order]]), scores[: len(order)], classes[order]
+    groups, survives = classes * (not rule.agnostic), torch.zeros(len(order), dtype=torch.bool)
+    for group in groups.unique():
+        members = (groups == group).nonzero()[:, 0]
+        survives[members[torchvision.ops.nms(corners[members], scores[members], rule.iou)]] = True
+    return [part[survives][: rule.max_detections].numpy() for part in (corners, scores, classes)]
+
+
+def assert_same(found, expected):
+    for ours, theirs in zip(found, expected, strict=True):
+        np.testing.assert_array_equal(ours, theirs)
+
+
+@pytest.mark.parametrize("seed", range(48))
+def test_a_batch_keeps_what_greedy_nms_keeps_in_each_image(seed):
+    random = np.random.default_rng(seed)
+    torch.manual_seed(seed)
+    count, class_count = [1, 40, 700, 4000][seed // 4 % 4], int(random.choice([1, 3, 7]))
+    rule = models.Suppression(
+        confidence=float(random.choice([0, 0.001, 0.25])),
+        iou=float(random.choice([0, 0.3, 0.6, 1])),
+        max_detections=int(random.choice([1, 30, 300, 30000])),
+        multi_label=bool(seed & 1),
+        agnostic=random.random() < 0.3,
+        classes=(0, 2) if seed & 2 else None,
+    )
+    places = (torch.rand(3, count, 2) - 0.2) * float(random.choice([20, 200]))
+    centres = torch.cat([places, 10 + 30 * torch.rand(3, count, 2)], 2)
+    centres[:, 5::50, 0], centres[:, 6::50, 3], centres[:, 7::50, 2] = torch.nan, torch.inf, 0
+    scores = (torch.randperm(3 * count * class_count) / (3 * count * class_count)).view(3, count, class_count)
+    scores = scores * torch.tensor([1, 0.25 + 1 / 16, 0]).view(3, 1, 1)  # many candidates, some and none
+
+    with Census([centres, scores]) as census:
+        found = rule.apply(centres, scores)
+    assert len(census.reads) <= 3
+    for image in range(3):
+        assert_same(found[image], reference(rule, centres[image], scores[image]))
+
+
+def test_a_chain_in_which_each_box_decides_the_next_costs_no_more_reads():
+    centres = torch.tensor([[[2.0 * number, 0, 10, 10] for number in range(2000)]])
+    scores = torch.linspace(1, 0.5, 2000).view(1, -1, 1)
+    with Census([centres, scores]) as census:
+        (found,) = models.Suppression(iou=0.6).apply(centres, scores)
+    assert len(census.reads) <= 3
+    np.testing.assert_array_equal(found.scores, scores[0, ::2, 0])
+
+
+@pytest.mark.parametrize("multi_label", [False, True])
+def test_equal_scores_give_one_result_in_any_batch(multi_label):
+    torch.manual_seed(0)
+    centres, scores = torch.rand(3, 4000, 4) * 50 + 10, torch.randint(1, 5, (3, 4000, 2)) / 4
+    scores[0, 300:] = 0
+    rule = models.Suppression(multi_label=multi_label)
+    for image, found in enumerate(rule.apply(centres, scores)):
+        assert_same(found, rule.apply(centres[image, None], scores[image, None])[0])
+
+
+@pytest.mark.parametrize("cfg", HEADS)
+@pytest.mark.parametrize("batch_size", [1, 24])
+def test_a_validation_batch_of_any_size_reads_the_device_three_times(tiny, cfg, batch_size):
+    dataset, device = utils.data.load_dataset(str(tiny["data"]), ["train"]), torch.device("cpu")
+    model = models.Detector(models.read_spec(cfg), dataset.names, 64)
+    predictor = models.Predictor(model, device, suppression=models.Suppression(0, 0.6, 300, multi_label=True))
+    store = utils.data.ImageStore(dataset.splits["train"], 64)
+    batches = utils.data.ValidationBatches(store, utils.images.Letterbox((64, 64)), batch_size)
+    loss = models.build_loss(model, utils.Hyp())
+    with utils.data.Loader(batches, 0, device) as loader, Census(predictor.network.parameters()) as census:
+        metrics = val.evaluate(predictor, loader, utils.World(), loss=loss)
+    assert metrics.false_by_confidence.any() and all(metrics.losses.values())
+    assert len(census.reads) == 3 * len(batches) + 1  # the last is of the loss sums
