@@ -16,7 +16,9 @@ from boxwright import utils
 # NMS takes time in the square of its input, which is therefore bounded: by rank, and never by a clock.
 _CANDIDATES_A_DETECTION = 10
 _MIN_CANDIDATES = 3000
-_BLOCK = 256  # boxes a side of an overlap matrix, which bounds its memory and keeps it in the cache
+# The sides of an overlap matrix, which bound its memory and keep it in the processor's cache.
+_BLOCK, _RIVALS = 128, 512
+_MIN_ROUND = 512  # candidates between two checks of whether enough have survived
 _DROPPED = -1.0  # the score of a prediction that is out of the running
 
 
@@ -91,13 +93,13 @@ class Suppression:
         if len(corners) < 2:
             return np.arange(len(corners))
         boxes = np.array([*corners.T, utils.boxes.areas(corners), groups], np.float32)
-        kept, round_size = np.arange(0), max(_BLOCK, self.max_detections // 2)
+        kept, round_size = np.arange(0), max(_MIN_ROUND, self.max_detections // 2)
         for start in range(0, len(corners), round_size):
             # In the order of groups, a block has few of them, and need not be compared with the others' survivors.
             by_group = start + np.argsort(groups[start : start + round_size], kind="stable")
-            for block in _blocks(by_group):
+            for block in _pieces(by_group, _BLOCK):
                 rivals = kept[(groups[kept] >= groups[block[0]]) & (groups[kept] <= groups[block[-1]])]
-                for some in _blocks(rivals):
+                for some in _pieces(rivals, _RIVALS):
                     block = block[~_overlapping(boxes.take(some, 1), boxes.take(block, 1), self.iou).any(0)]
                 free = boxes.take(block, 1)
                 kept = np.concatenate([kept, block[_greedy(_overlapping(free, free, self.iou))]])
@@ -106,8 +108,8 @@ class Suppression:
         return np.sort(kept)[: self.max_detections]
 
 
-def _blocks(places: utils.Array) -> list[utils.Array]:
-    return [places[first : first + _BLOCK] for first in range(0, len(places), _BLOCK)]
+def _pieces(places: utils.Array, size: int) -> list[utils.Array]:
+    return [places[first : first + size] for first in range(0, len(places), size)]
 
 
 def _top(scores: Tensor, confidence: float, most: int) -> tuple[Tensor, Tensor]:
@@ -119,7 +121,9 @@ def _top(scores: Tensor, confidence: float, most: int) -> tuple[Tensor, Tensor]:
     count = min(int(passes.sum(1).max()), most)
     scores = scores.where(passes, _DROPPED)
     # Positive floats order as their bits do, which leaves the lower half of a key to break ties.
-    keys = (scores.view(torch.int32).long() << 32) - torch.arange(scores.shape[1], device=scores.device)
+    keys = scores.view(torch.int32).long()
+    keys <<= 32
+    keys -= torch.arange(scores.shape[1], device=scores.device)
     columns = keys.topk(count).indices
     return scores.gather(1, columns), columns
 
