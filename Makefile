@@ -1,7 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test
+# `make gpu` installs nothing. It takes the PYTHON that is given, else the checkout's environment if there is one.
+READY_PYTHON := $(if $(filter file,$(origin PYTHON)),$(firstword $(wildcard $(BIN)/python) $(PYTHON)),$(PYTHON))
+
+.PHONY: demo test gpu
 
 demo: .venv/.product
 	$(BIN)/python train.py
@@ -11,6 +14,9 @@ test: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest -n 2 --dist worksteal
+
+gpu:
+	$(READY_PYTHON) benchmarks/gpu.py $(if $(DEVICE),--device $(DEVICE)) $(if $(STAGE),--stage $(STAGE)) $(if $(PEER),--peer "$(PEER)")
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

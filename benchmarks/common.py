@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 import re
+import subprocess
 import sys
 import tempfile
 import threading
@@ -15,6 +16,40 @@ SHARED = ROOT.parent / "shared"
 sys.path[:0] = [str(ROOT), str(ROOT / "tests")]
 # Containers often set this. A checkout would then be compiled at every start, and an installed package never.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+
+class Failed(SystemExit):
+    """A command has failed. Uncaught, this ends the benchmark with the command's last lines."""
+
+
+class OutOfTime(Failed):
+    """A command was ended, or never started, because its deadline had come."""
+
+
+def lines(command, environment, deadline=None):
+    """The lines that a command prints. It is ended, with its descendants, at `deadline` of time.monotonic()."""
+    from helpers import kill_tree
+
+    def is_late():
+        return deadline is not None and time.monotonic() >= deadline
+
+    if is_late():
+        raise OutOfTime("No time was left to start it.")
+    command, seen = list(map(str, command)), []
+    settings = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "encoding": "utf-8", "errors": "replace"}
+    with subprocess.Popen(command, env=environment, **settings) as process:
+        timer = threading.Timer(deadline and deadline - time.monotonic(), kill_tree, [process.pid])
+        timer.start()
+        try:
+            for line in process.stdout:
+                seen.append(line)
+                yield line
+            process.wait()
+        finally:
+            timer.cancel()
+    if process.returncode:
+        kind, verdict = (OutOfTime, "ran out of time") if is_late() else (Failed, "failed")
+        raise kind(f"{''.join(seen[-30:])}\nThis {verdict}: {' '.join(command)}")
 
 
 def show(header, rows):

@@ -6,7 +6,6 @@ import io
 import json
 import os
 import shutil
-import subprocess
 import sys
 import threading
 import time
@@ -15,8 +14,7 @@ from pathlib import Path
 import common
 import matplotlib
 from helpers import flags
-from pycocotools.coco import COCO
-from pycocotools.cocoeval import COCOeval
+from probes import PEAK_MEMORY
 
 from boxwright import utils
 
@@ -57,6 +55,9 @@ def shared_dataset(name, root):
 
 
 def coco_map(truths, detections):
+    from pycocotools.coco import COCO
+    from pycocotools.cocoeval import COCOeval
+
     if not detections:
         return 0.0
     with contextlib.redirect_stdout(io.StringIO()):
@@ -70,9 +71,12 @@ def coco_map(truths, detections):
 
 class Contestant:
     first_class = 0  # the id of class 0 in its COCO results
+    deadline = None  # of time.monotonic(), at which its commands are ended
 
     def __init__(self, device):
-        self.environment = os.environ | {"OMP_NUM_THREADS": str(utils.hardware.cpu_count()), "PYTHONUNBUFFERED": "1"}
+        """On a CPU both programs get all cores, unless the caller has set a number. On a GPU each chooses."""
+        threads = {"OMP_NUM_THREADS": str(utils.hardware.cpu_count())} if device == "cpu" else {}
+        self.environment = threads | dict(os.environ) | {"PYTHONUNBUFFERED": "1"}
         self.device = device
 
     def train(self, folder, **options):
@@ -87,10 +91,14 @@ class Contestant:
                     times["epochs"] += [time.perf_counter() - started] * (count - len(times["epochs"]))
 
         threading.Thread(target=watch, daemon=True).start()
-        for line in self.lines(self.command("train", project=folder.parent, name=folder.name, **options)):
-            if self.starting in line:
-                times["start"] = time.perf_counter() - started
-        done.set()
+        try:
+            for line in self.lines(self.command("train", project=folder.parent, name=folder.name, **options)):
+                if self.starting in line:
+                    times["start"] = time.perf_counter() - started
+                if PEAK_MEMORY in line:
+                    times["memory"] = int(line.split()[-1])
+        finally:
+            done.set()
         times["whole"] = time.perf_counter() - started
         times["cores"] = (sum(os.times()[2:4]) - sum(before[2:4])) / times["whole"]  # that it kept busy
         with open(folder / "results.csv") as file:
@@ -113,21 +121,16 @@ class Contestant:
         return float(last)
 
     def lines(self, command):
-        settings = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "env": self.environment}
-        seen = []
-        with subprocess.Popen(list(map(str, command)), **settings) as process:
-            for line in process.stdout:
-                seen.append(line)
-                yield line
-        if process.returncode:
-            sys.exit(f"{''.join(seen[-30:])}\nThis failed: {command}")
+        return common.lines(command, self.environment, self.deadline)
 
 
 class Boxwright(Contestant):
     python, starting, column = sys.executable, "Training in", "metrics/mAP_0.5:0.95"
 
     def command(self, script, **options):
-        return [self.python, common.ROOT / f"{script}.py", *flags(**options, device=self.device)]
+        """With a FAULT in its environment, it trains through the tests' script that injects one."""
+        path = "tests/faults.py" if script == "train" and "FAULT" in self.environment else f"{script}.py"
+        return [self.python, PROBES, "our_command", common.ROOT / path, *flags(**options, device=self.device)]
 
     def scoring(self, weights, split):
         return {"weights": weights, "task": split, "save_json": True}
@@ -137,19 +140,24 @@ class Ultralytics(Contestant):
     starting, column, first_class = "Starting training", "metrics/mAP50-95(B)", 1
 
     def __init__(self, device, venv, folder):
-        """With no analytics, no installs, and a font in place, it makes no network call."""
+        """With no analytics, no installs, and a font in place, it makes no network call. No `venv` means our own."""
         super().__init__(device)
-        self.python, self.yolo = venv / "bin" / "python", venv / "bin" / "yolo"
+        self.python = venv / "bin" / "python" if venv else sys.executable
+        self.yolo = [self.python, PROBES, "peer_command"]
         self.environment |= {"YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false", "YOLO_CONFIG_DIR": str(folder)}
         (folder / "Ultralytics").mkdir(parents=True, exist_ok=True)
         font = Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf")
         shutil.copyfile(font, folder / "Ultralytics" / "Arial.ttf")
-        list(self.lines([self.yolo, "settings", "sync=False"]))
+        list(self.lines([*self.yolo, "settings", "sync=False"]))
+
+    def version(self):
+        code = "import importlib.metadata; print(importlib.metadata.version('ultralytics'))"
+        return "".join(self.lines([self.python, "-c", code])).strip()
 
     def command(self, mode, **options):
         options = {"model": "yolov8n.yaml", "device": self.device} | options
         settings = (f"{key}={value}" for key, value in options.items())
-        return [self.python, PROBES, "peer_command", self.yolo, "detect", mode, *settings]
+        return [*self.yolo, "detect", mode, *settings]
 
     def scoring(self, weights, split):
         return {"model": weights, "split": split, "save_json": True, "plots": False}

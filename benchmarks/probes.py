@@ -1,9 +1,23 @@
-"""The peer's command, and rates of one part of a program. versus.py runs each in that program's own environment."""
+"""Each program's command, and rates of one part of it. They are run in that program's own environment."""
 
+import importlib.metadata
 import json
+import os
+import resource
 import runpy
 import sys
 import time
+
+PEAK_MEMORY = "Bytes of peak memory:"
+
+
+def peak_memory():
+    """The most that torch has held on a GPU, or if it has used none, the most that this process has held."""
+    import torch
+
+    if torch.cuda.is_initialized():
+        return max(map(torch.cuda.max_memory_reserved, range(torch.cuda.device_count())))
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def keep_all_cores():
@@ -14,9 +28,18 @@ def keep_all_cores():
 
 
 def peer_command(*arguments):
-    keep_all_cores()
-    sys.argv = list(arguments)
-    runpy.run_path(arguments[0], run_name="__main__")
+    if "OMP_NUM_THREADS" in os.environ:
+        keep_all_cores()
+    sys.argv = ["yolo", *arguments]
+    importlib.metadata.entry_points(group="console_scripts")["yolo"].load()()
+    return f"{PEAK_MEMORY} {peak_memory()}"
+
+
+def our_command(script, *arguments):
+    sys.argv = [script, *arguments]
+    sys.path.insert(0, os.path.dirname(script))
+    runpy.run_path(script, run_name="__main__")
+    return f"{PEAK_MEMORY} {peak_memory()}"
 
 
 def peer_mosaics(_device, data, cache, batch, count):
