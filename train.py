@@ -1,6 +1,7 @@
 """Train a detector: options, then parts, then the epoch loop. With --evolve, a search runs that loop many times."""
 
 import dataclasses
+import functools
 import itertools
 import time
 from collections.abc import Callable
@@ -28,13 +29,25 @@ class Run:
     stop: utils.processes.Stop
     box_counts: list[int]  # by class, in train
     recipe: utils.training.Recipe
+    feed: utils.training.Feed
     loader: utils.data.Loader[utils.data.TrainingBatches]
     val_loader: utils.data.Loader[utils.data.ValidationBatches]
+    state: utils.training.TrainingState
     step: utils.training.Step
-    ema: utils.training.Ema[models.Detector]
     guard: utils.training.Guard
-    progress: utils.training.Progress
     best: utils.training.Best
+    predictor: models.Predictor  # which follows the averaged weights
+
+    @property
+    def progress(self) -> utils.training.Progress:
+        return self.state.progress
+
+    @functools.cached_property
+    def calibration(self) -> utils.training.NormCalibration:
+        """The same batches in every epoch and after a resume: the first of the run, without their mosaics."""
+        count = training.calibration.batches_needed(self.recipe.norm_batches, self.recipe.batch_size // self.world.size)
+        keys = [(data.Epoch(0, mosaic=False), number) for number in range(count)]
+        return training.NormCalibration(self.loader.batches(keys), self.step.device)
 
 
 class Stopped(Exception):
@@ -47,7 +60,7 @@ def train(config: utils.TrainOptions, world: utils.World, on_epoch: OnEpoch | No
     world.connect(devices[0])
     with ExitStack() as stack:
         folder = stack.enter_context(training.open_run(config, world))
-        static_shapes = not (config.rect or config.multi_scale)
+        static_shapes = not config.varying_shapes
         stack.enter_context(utils.hardware.configured(devices[0], world.cpus, config.deterministic, static_shapes))
         run = assemble(config, world, devices, folder, stop, stack)
         if run is None:
@@ -109,28 +122,33 @@ def assemble(
         return None
 
     loader, val_loader = stack.enter_context(feed.training()), stack.enter_context(feed.validation())
-    ema = training.Ema(model)
-    network = training.parallelise(model, devices, world, config)
-    optimizer = training.Optimizer(model, recipe, model.outer_kernels())
-    step = training.Step(network, models.build_loss(model, hyp), optimizer, world, device, precision, hyp.clip_norm)
+    execution = training.Execution(devices, world, config.sync_bn, config.compile, config.varying_shapes)
+    graphs = execution.choose_graphs(config.graphs, model)
+    state, step = training.build_step(model, models.build_loss(model, hyp), recipe, execution, graphs, precision)
     if config.nan_to_zero:
         step.zero_nans()
-    progress, best = training.Progress(), training.Best()
-    parts: dict[str, Any] = {"model": model, "ema": ema, "optimizer": optimizer, "step": step, "progress": progress}
-    guard = training.Guard(step, progress, parts, train_split, may_switch_precision=config.amp == "auto")
+    guard = training.Guard(step, state, train_split, may_switch_precision=config.amp == "auto")
+    best = training.Best()
 
     derived = recipe.derived(step.loss.gains)
     report.lines.model(model.spec.name, len(model.layers) + 1, model.parameter_count, model.image_size)
-    report.lines.recipe(hyp_name, derived)
+    report.lines.recipe(hyp_name, derived | {"CUDA graphs": graphs.description})
     circumstances = training.resume.circumstances(train_split, val_split, world, torch.get_num_threads())
     if saved:
-        training.checkpoint.load_into(parts | {"guard": guard.record, "best": best}, folder.saved_state())
-        training.resume.adapt(saved["training"], circumstances, recipe, config, progress, best)
-    guard.start()
+        saved_state = folder.saved_state()
+        training.checkpoint.load_into({"guard": guard.record, "best": best}, saved_state)
+        if guard.may_switch_precision and guard.record.safer_precision:
+            step.use_precision(guard.record.safer_precision)
+        state.load_state_dict(saved_state)
+        training.resume.adapt(saved["training"], circumstances, recipe, config, state.progress, best)
+    state.take_snapshot()
     choices = {"amp": precision, "cache": feed.cache, "workers": feed.workers}
     folder.describe(config, hyp, choices, derived, circumstances, devices)
     box_counts = list(summary["splits"]["train"]["boxes_per_class"].values())
-    return Run(config, world, folder, stop, box_counts, recipe, loader, val_loader, step, ema, guard, progress, best)
+    predictor = models.Predictor(state.ema.model, device, suppression=models.Suppression.for_metrics(config.metric_cap))
+    return Run(
+        config, world, folder, stop, box_counts, recipe, feed, loader, val_loader, state, step, guard, best, predictor
+    )
 
 
 def fit(run: Run, on_epoch: OnEpoch | None) -> None:
@@ -138,26 +156,34 @@ def fit(run: Run, on_epoch: OnEpoch | None) -> None:
     config, progress, folder = run.config, run.progress, run.folder
     folder.set_status("running", epoch=progress.epoch)
     checkpoint(run, periodic=True)
+    folder.writer.wait()  # a disk that cannot take a checkpoint shows now, and no worker is forked in mid-write
     console.say(f"{'Resuming' if folder.saved else 'Training'} in {folder.path}")
     if hint := report.lines.pretraining_hint(config, run.recipe.image_count):
         console.notice(hint)
     with closing(report.Board(folder.path, progress.epoch, run.world.is_main and not config.evolve)) as board:
         while progress.epoch < run.recipe.epochs and not run.best.is_stale(config.patience):
-            if not train_epoch(run) or run.guard.check_epoch():
+            started = time.perf_counter()
+            if not train_epoch(run) or not follow(run, run.guard.review_epoch()):
                 continue
+            run.feed.wait.review(time.perf_counter() - started, progress.data_wait)
             row = end_epoch(run)
             board.add(row)
             report.lines.epoch(row, run.recipe.epochs, is_best=run.best.epoch == row["epoch"])
             if on_epoch and run.world.is_main:
+                folder.writer.wait()  # it may read the epoch's files
                 on_epoch(dict(row), folder.path)
 
 
 def train_epoch(run: Run) -> bool:
-    """Train to the end of the epoch. Returns False if the guard rolls the run back before that."""
+    """Train to the end of the epoch. Returns False if the run is rolled back before that."""
     progress, recipe, guard = run.progress, run.recipe, run.guard
     epoch = recipe.epoch(progress.epoch, progress.class_weights)
     first = progress.position // recipe.batch_size
-    stream = run.loader.batches((epoch, number) for number in range(first, recipe.batches))
+    following = recipe.epoch(epoch.number + 1, progress.class_weights)
+    stream = run.loader.batches(
+        ((epoch, number) for number in range(first, recipe.batches)),
+        then=((following, number) for number in range(recipe.batches)),
+    )
     title = f"Epoch {epoch.number + 1}/{recipe.epochs}"
     with console.progress(title, recipe.batches, initial=first, unit="batch") as bar:
         for numbers in recipe.steps(epoch.number, first):
@@ -166,40 +192,54 @@ def train_epoch(run: Run) -> bool:
             progress.data_wait += time.perf_counter() - started
 
             run.world.seed(run.config.seed, epoch.number, numbers.start)
-            outcome = run.step(batches, guard.slowed(recipe.rates(epoch.number, numbers[-1])), guard.ceiling)
+            rates = guard.slowed(recipe.rates(epoch.number, numbers[-1]))
+            outcome = run.step(batches, rates, recipe.ema_decay(progress.steps + 1), guard.ceiling)
             progress.count(outcome, recipe.hyp.clip_norm)
             progress.position = numbers.stop * recipe.batch_size
-            if outcome.applied:
-                run.ema.update(recipe.ema_decay(progress.steps))
-            if guard.review(outcome, batches):
+            if not follow(run, guard.review_step(outcome, batches)):
                 return False
 
             bar.set_postfix_str(report.lines.losses(progress.mean_losses(list(run.step.loss.gains))), refresh=False)
             bar.update(len(numbers))
+            run.folder.writer.check()
             reason, is_due = run.world.max(run.stop.reason(), run.folder.checkpoint_is_due)
             if reason:
                 raise Stopped(reason)
             if is_due:
+                run.folder.writer.wait()
                 checkpoint(run, periodic=True)
     return True
 
 
+def follow(run: Run, advice: utils.training.Advice) -> bool:
+    """Do as the guard advises. Returns False if that is to roll back."""
+    match advice:
+        case training.Advice.TAKE_SNAPSHOT:
+            run.state.take_snapshot()
+        case training.Advice.SWITCH_PRECISION:
+            run.step.use_precision(run.guard.record.safer_precision)
+        case training.Advice.ROLL_BACK:
+            run.state.roll_back()
+            run.guard.review_rollback()
+    return advice != training.Advice.ROLL_BACK
+
+
 def end_epoch(run: Run) -> dict[str, float | None]:
     """Validate if it is time to, keep the best weights, and checkpoint. Returns the epoch's row of results."""
-    config, progress, recipe, model = run.config, run.progress, run.recipe, run.ema.model
+    config, progress, recipe, ema = run.config, run.progress, run.recipe, run.state.ema
     epoch, done = progress.epoch, progress.epoch + 1
-    keys = ((data.Epoch(epoch, mosaic=False), number) for number in range(recipe.norm_batches))
     is_validated = done == recipe.epochs or (not config.noval and done % config.val_period == 0)
     is_kept = config.save_period > 0 and epoch % config.save_period == 0
+    run.folder.writer.wait()  # for the last epoch's files, so that no more than one epoch's wait in memory
     if is_validated or is_kept:
-        run.ema.estimate_norms(run.loader.batches(keys), run.step.device, run.step.precision)
+        run.calibration.estimate(ema.model, run.step.precision)
         # Statistics that were just estimated are pooled. Of running ones, rank 0's count.
-        run.world.blend(run.ema.statistics, 1 / run.world.size if recipe.norm_batches else run.world.is_main)
-    metrics = validate(run, model)[0] if is_validated else None
+        run.world.blend(ema.statistics, 1 / run.world.size if recipe.norm_batches else run.world.is_main)
+    metrics = validate(run, ema.model) if is_validated else None
     if metrics and run.best.improve(metrics.fitness, epoch):
-        run.folder.save_weights("best.pt", model.describe(), model.state_dict(), epoch)
+        run.folder.save_weights("best.pt", ema.model.describe(), ema.state_dict(), epoch)
     if is_kept:
-        run.folder.save_weights(f"epoch{epoch}.pt", model.describe(), model.state_dict(), epoch)
+        run.folder.save_weights(f"epoch{epoch}.pt", ema.model.describe(), ema.state_dict(), epoch)
     if metrics and config.image_weights:
         progress.class_weights = data.class_weights(run.box_counts, metrics.average_precision[:, 0].mean(1))
 
@@ -210,28 +250,34 @@ def end_epoch(run: Run) -> dict[str, float | None]:
     return row
 
 
-def validate(run: Run, model: models.Detector) -> tuple[utils.evaluation.Metrics, models.Predictor]:
+def validate(run: Run, model: models.Detector, timed: bool = False) -> utils.evaluation.Metrics:
     def stopping() -> int:
         return run.world.relay("stop", run.stop.reason())
 
+    run.predictor.load_weights(model)
     cap = run.config.metric_cap
-    predictor = models.Predictor(model, run.step.device, suppression=models.Suppression.for_metrics(cap))
-    metrics = val.evaluate(predictor, run.val_loader, run.world, cap=cap, loss=run.step.loss, interrupt=stopping)
+    metrics = val.evaluate(
+        run.predictor, run.val_loader, run.world, cap=cap, loss=run.step.loss, interrupt=stopping, timed=timed
+    )
     if metrics is None:
         raise Stopped(stopping())
-    return metrics, predictor
+    return metrics
 
 
 def checkpoint(run: Run, periodic: bool = False) -> None:
-    """Write `last.pt` and `results.csv`. A trial of a search is never resumed, and writes neither."""
+    """Write `last.pt` and `results.csv`: behind training if it goes on. A trial of a search writes neither."""
     if run.config.evolve:
         return
     if periodic and run.config.nosave:
         run.folder.write_results(run.progress.rows)
     elif run.world.is_main:
-        state = run.guard.trusted_state() | training.checkpoint.state_of({"guard": run.guard.record, "best": run.best})
-        run.folder.save_last(run.ema.model.describe(), state)
-    run.world.barrier()  # no rank may leave, and so have torchrun end the others, while rank 0 writes
+        is_trusted = not run.guard.in_doubt and run.state.is_finite()
+        state = run.state.state_dict() if is_trusted else run.state.snapshot
+        records = training.checkpoint.state_of({"guard": run.guard.record, "best": run.best})
+        run.folder.save_last(run.state.ema.model.describe(), state | records)
+    if not periodic:
+        run.folder.writer.wait()
+        run.world.barrier()  # no rank may leave, and so have torchrun end the others, while rank 0 writes
 
 
 def finish(run: Run) -> None:
@@ -243,9 +289,9 @@ def finish(run: Run) -> None:
         return
     reason = f"no better fitness for --patience {config.patience}" if progress.epoch < run.recipe.epochs else ""
     report.lines.ending(progress.epoch, folder.seconds, reason, run.best.epoch)
-    metrics, predictor = validate(run, models.restore(run.world.decide(folder.read_best)))
+    metrics = validate(run, models.restore(run.world.decide(folder.read_best)).to(run.step.device), timed=True)
     if run.world.is_main:
-        val.write_reports(folder.path, metrics, predictor, run.val_loader.maker, pictures=not config.noplots)
+        val.write_reports(folder.path, metrics, run.predictor, run.val_loader.maker, pictures=not config.noplots)
         if not config.noplots:
             report.plots.results(folder.path / "results.png", progress.rows)
     if config.nan_to_zero:

@@ -51,7 +51,8 @@ def evaluate(
             clock.lap("loading")
             if loss and isinstance(predictor.network, models.Detector):
                 outputs = predictor.network(inputs)
-                loss_sums = loss_sums + torch.stack(loss(outputs, torch.from_numpy(batch.targets)))
+                size = inputs.shape[3], inputs.shape[2]
+                loss_sums = loss_sums + torch.stack(utils.training.loss_of(loss, outputs, batch.targets, size))
                 predictions = predictor.network.head.decode(outputs)
             else:
                 predictions = predictor.forward(inputs)

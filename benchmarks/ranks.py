@@ -8,18 +8,18 @@ import timeit
 
 import common
 import numpy as np
+import tape
 import torch
-from census import Census
-from helpers import finish, rows, start, torchrun
+from helpers import RATES, finish, make_batch, make_step, rows, start, torchrun
 
-from boxwright import models, utils
-from boxwright.utils import data, training
-from boxwright.utils.training import checkpoint, guard, norms
+from boxwright import utils
+from boxwright.utils import training
+from boxwright.utils.training import guard, norms
 
 OPTIONS = {"data": common.SHARED / "data" / "bccd", "imgsz": 320, "batch": 32, "noplots": True, "device": "cpu"}
 SETUPS = [(1, 1), (2, 1), (1, 2)]  # ranks, and runs side by side: two unrelated runs show what the machine allows
 TURNS = 2  # the setups alternate, since a shared machine changes speed from minute to minute
-CPU, RATES = torch.device("cpu"), training.recipe.Rates(0.001, 0.001, 0.9)
+CPU = torch.device("cpu")
 
 
 def epoch_seconds(ranks, copies, turn, length):
@@ -34,35 +34,25 @@ def median_seconds(function, count=7):
     return statistics.median(timeit.repeat(function, number=1, repeat=count))
 
 
-def make_step(cfg, hyp):
-    """A step and its model, with a batch of 8 at 128 px: the shortest that users run."""
-    model = models.Detector(models.read_spec(cfg), "abc").to(memory_format=torch.channels_last)
-    optimizer = training.Optimizer(model, training.Recipe(hyp, 1, 8, 8), model.outer_kernels())
-    parts = training.network.Network(model), models.build_loss(model, hyp), optimizer
-    pixels = torch.randint(256, (8, 128, 128, 3), dtype=torch.uint8)
-    batch = data.Batch(pixels, np.float32([[0, 1, 10, 10, 60, 60]]), np.ones((8, 3), np.float32), [], [])
-    step = training.Step(*parts, utils.World(), CPU, utils.hardware.select_precision("auto", CPU), 10)
-    return step, model, batch
-
-
 def guard_seconds():
-    """A step, and the guard's work in it, timed on its own."""
-    step, model, batch = make_step("yolov8n.yaml", utils.Hyp(optimizer="AdamW"))
-    whole = median_seconds(lambda: step([batch], RATES))
-    state = checkpoint.state_of({"model": model, "ema": training.Ema(model), "optimizer": step.optimizer})
-    running = norms.statistics(model)
-    each_step = median_seconds(lambda: (norms.joined(running), (norms.joined(running) * 0).sum()))
-    snapshot = median_seconds(lambda: checkpoint.is_finite(state) and checkpoint.host_copy(state))
+    """A step of 8 images at 128 px, the shortest that users run, and the guard's work in it, timed on its own."""
+    precision = utils.hardware.select_precision("auto", CPU)
+    step, model = make_step(precision, "yolov8n.yaml", optimizer="AdamW")
+    batch = make_batch(size=128, count=8)
+    whole = median_seconds(lambda: step([batch], RATES, 0))
+    state, running = training.TrainingState(model, step.ema, step.optimizer, step.scaler), norms.statistics(model)
+    each_step = median_seconds(lambda: (norms.joined(running, CPU), (norms.joined(running, CPU) * 0).sum()))
+    snapshot = median_seconds(lambda: state.is_finite() and state.take_snapshot())
     return whole, each_step + snapshot / guard.HEALTHY_INTERVAL
 
 
 def census_row(cfg, optimizer):
-    step, model, batch = make_step(cfg, utils.Hyp(optimizer=optimizer))
-    step([batch], RATES)
-    with Census([*model.parameters(), *model.buffers(), batch.images]) as census:
-        step([batch], RATES)
-    gradients = sum(parameter.grad.nbytes for parameter in model.parameters())
-    return [cfg, optimizer, census.operators, len(census.reads), f"{gradients / 1e6:.1f} MB"]
+    """The operators that the host starts in an eager step, and in a replayed one."""
+    row = [cfg, optimizer]
+    for graphs in ("off", "on"):
+        step, _ = make_step(cfg=cfg, graphs=graphs, optimizer=optimizer)
+        row.append(tape.operators_started(lambda step=step: step([make_batch()], RATES, 0)))
+    return [*row, f"{step.optimizer.gradient.nbytes / 1e6:.1f} MB"]
 
 
 if __name__ == "__main__":
@@ -81,4 +71,5 @@ if __name__ == "__main__":
         print(f"Beside another run, it takes {beside:.1f} s on 1 rank: the cores allow {2 * one / beside:.2f}.")
     print(f"The guard takes {1000 * guarding:.2f} of a step's {1000 * whole:.0f} ms: {guarding / whole:.2%}.")
     steps = [("yolov8n.yaml", "Muon"), ("yolov8n.yaml", "SGD"), ("yolov5n.yaml", "SGD"), ("yolov8l.yaml", "SGD")]
-    common.show(["Model", "Optimizer", "Operators", "Host reads", "Gradients"], itertools.starmap(census_row, steps))
+    tape.install()
+    common.show(["Model", "Optimizer", "Eager", "Replayed", "Gradients"], itertools.starmap(census_row, steps))

@@ -1,12 +1,13 @@
 """Which cells learn which truths.
 
-Targets are (n, 6) rows of image, class and corners in pixels. Both assigners fill a fixed number of slots for each
-target and mask the unused ones, so no shape depends on a value on the device, and the host never waits for it.
+Targets are padded (room, 6) rows of image, class and corners in pixels. Both assigners fill a fixed number of slots for
+each row and mask the unused ones, so no shape depends on a value on the device, and the host never waits for it.
 """
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -32,7 +33,8 @@ def match_anchors(
     """YOLOv5's assignment on one level."""
     low, high = targets[:, 2:4], targets[:, 4:6]
     ratios = (high - low)[:, None] / anchors
-    fits = ratios.maximum(1 / ratios).amax(2) < threshold
+    is_real = targets[:, 1:2] != utils.training.loss.PADDING_CLASS
+    fits = (ratios.maximum(1 / ratios).amax(2) < threshold) & is_real
     x, y = ((low + high) / (2 * stride)).unbind(1)
     column, row = x.floor().clamp(0, columns - 1), y.floor().clamp(0, rows - 1)
     beside, above = column + (x - column - 0.5).sign(), row + (y - row - 0.5).sign()
@@ -47,80 +49,115 @@ def match_anchors(
     )
 
 
-class AlignedSlots(NamedTuple):
-    """Each is (targets x TOP_CELLS,)."""
+class Candidates(NamedTuple):
+    """The cells whose centres lie in each truth: on each level a block of rows and columns. The host works them out.
 
-    cells: Tensor  # counted through the whole batch
+    A pair is a truth and one such cell. Cells are counted through the whole batch, by image, level, row and column.
+    """
+
+    targets: Tensor  # (room, 6)
+    is_tiny: Tensor  # (room,): it holds no cell's centre, and gets the finest cell that it lies in
+    block_sizes: Tensor  # (room, levels); the last row of padding takes all spare pairs
+    first_cells: Tensor  # (room, levels)
+    block_widths: Tensor  # (room, levels)
+    level_widths: Tensor  # (levels,)
+    pair_room: Tensor  # (pairs, 0): it carries only a size, which the device could not learn without a read
+
+
+class AlignedSlots(NamedTuple):
+    """Each is (room x TOP_CELLS,)."""
+
+    cells: Tensor
     truths: Tensor
     positive: Tensor
     weights: Tensor  # the class target, and 0 in an unused slot
 
 
+def find_candidates(
+    targets: utils.Array, size: utils.images.Size, strides: Sequence[int], device: torch.device
+) -> Candidates:
+    """On the host, from (n, 6) targets in images of `size`. The work grows with the boxes, not with the cells."""
+    level_strides = np.array(strides)[:, None]
+    grids = np.array(size) // level_strides  # (levels, 2): columns and rows
+    low, high = targets[:, None, 2:4] / level_strides, targets[:, None, 4:6] / level_strides
+    first = np.maximum(np.floor(low - 0.5) + 1, 0).astype(np.int64)  # (n, levels, 2)
+    last = np.minimum(np.ceil(high - 0.5) - 1, grids - 1).astype(np.int64)
+    extent = np.maximum(last - first + 1, 0)
+    is_tiny, finest = ~extent.all(2).any(1), level_strides.argmin()
+    first[is_tiny, finest] = ((low + high) / 2).astype(np.int64).clip(0, grids - 1)[is_tiny, finest]
+    extent[is_tiny, finest] = 1
+
+    level_cells = grids.prod(1)
+    level_starts = targets[:, :1].astype(np.int64) * level_cells.sum() + level_cells.cumsum() - level_cells
+    first_cells = level_starts + first[..., 1] * grids[:, 0] + first[..., 0]
+    padded = utils.training.loss.pad_targets(targets, device)
+
+    def pad(values: utils.Array, filler: int) -> Tensor:
+        rows = np.full((len(padded), *values.shape[1:]), filler, values.dtype)
+        rows[: len(values)] = values
+        return torch.from_numpy(rows)
+
+    block_sizes, pair_count = pad(extent.prod(2), 0), int(extent.prod(2).sum())
+    pair_room = utils.training.loss.room_for(pair_count, least=utils.training.loss.least_targets(device) ** 2)
+    block_sizes.numpy()[-1, -1] = pair_room - pair_count
+    return Candidates(
+        torch.from_numpy(padded),
+        pad(is_tiny, False),
+        block_sizes,
+        pad(first_cells, 0),
+        pad(extent[..., 0], 1),
+        torch.from_numpy(grids[:, 0].copy()),
+        torch.empty(pair_room, 0),
+    )
+
+
 @torch.no_grad()
-def align_tasks(targets: Tensor, boxes: Tensor, logits: Tensor, grids: Sequence[tuple[int, int, int]]) -> AlignedSlots:
+def align_tasks(candidates: Candidates, boxes: Tensor, logits: Tensor) -> AlignedSlots:
     """Task-aligned assignment (Feng et al., 2021): each truth takes the cells in it that already predict it best.
 
-    `targets` are on the host, `boxes` (batch, cells, 4) corners, `logits` (batch, cells, classes), and `grids` each
-    level's rows, columns and stride. The work grows with the cells inside boxes, not with boxes times cells.
+    `boxes` are (batch, cells, 4) corners and `logits` (batch, cells, classes). The work grows with the cells inside
+    boxes, not with boxes times cells.
     """
+    targets, is_tiny = candidates.targets, candidates.is_tiny
     device, cell_count = boxes.device, boxes.shape[0] * boxes.shape[1]
-    truth, cell, counts, tiny = _pairs(targets, grids, device)
-    targets = targets.to(device, non_blocking=True)
+    is_real = targets[:, 1] != utils.training.loss.PADDING_CLASS
+    truth, cell = _pairs(candidates, cell_count)
     overlap = utils.boxes.complete_iou(boxes.flatten(0, 1)[cell], targets[truth, 2:]).clamp(min=0).nan_to_num()
-    score = logits.flatten(0, 1)[cell, targets[:, 1].long()[truth]].sigmoid()
+    score = logits.flatten(0, 1)[cell, targets[:, 1].long().clamp(min=0)[truth]].sigmoid()
     metric = (score**SCORE_POWER * overlap**IOU_POWER).nan_to_num()
 
     # Floats of one sign order as their bits do, so one integer sort ranks the pairs of every truth.
     ranked = ((truth << 32) - metric.view(torch.int32)).argsort(stable=True)
-    ranks = torch.arange(TOP_CELLS, device=device)
+    ranks, counts = torch.arange(TOP_CELLS, device=device), candidates.block_sizes.sum(1) * is_real
     positive = (ranks < counts[:, None]).flatten()
-    pair = ranked[((counts.cumsum(0) - counts)[:, None] + ranks.minimum(counts[:, None] - 1)).flatten()]
+    first_pairs = counts.cumsum(0) - counts
+    pair = ranked[(first_pairs[:, None] + ranks).clamp(max=len(ranked) - 1).flatten()]
     cells = cell[pair]
 
     # A cell that is chosen twice goes to the truth that it overlaps most, of all that contain it. A tiny box has no
     # other cell to go to, so it comes first.
-    claim = overlap + 2 * tiny[truth]
+    claim = torch.where(is_real[truth], overlap + 2 * is_tiny[truth], -1)
     contested = _reduce(positive.int(), cells, cell_count, "sum")[cells] > 1
     winner = _first(claim == _reduce(claim, cell, cell_count, "amax")[cell], cell, cell_count)
     pair = torch.where(contested, winner[cells], pair)
     positive &= _first(positive, cells, cell_count)[cells] == torch.arange(len(cells), device=device)
 
     truths, metric, overlap = truth[pair], metric[pair] * positive, overlap[pair] * positive
-    best_metric, best_overlap = (_reduce(values, truths, len(targets), "amax")[truths] for values in (metric, overlap))
+    best_metric = _reduce(metric, truths, len(targets), "amax")[truths]
+    best_overlap = _reduce(overlap, truths, len(targets), "amax")[truths]
     weights = metric / (best_metric + _EPSILON) * best_overlap
-    return AlignedSlots(cells, truths, positive, weights.maximum(TINY_BOX_WEIGHT * (tiny[truths] & positive)))
+    return AlignedSlots(cells, truths, positive, weights.maximum(TINY_BOX_WEIGHT * (is_tiny[truths] & positive)))
 
 
-def _pairs(targets: Tensor, grids: Sequence[tuple[int, int, int]], device: torch.device) -> tuple[Tensor, ...]:
-    """Every (truth, cell) with the cell's centre inside the truth, in the order of truths.
-
-    Also returns each truth's number of cells, and whether it is tiny: then it gets the finest cell that it lies in.
-    """
-    rows, columns, strides = torch.tensor(grids).unbind(1)
-    last_cell = torch.stack([columns, rows], 1) - 1
-    low, high = (targets[:, None, start : start + 2] / strides[:, None] for start in (2, 4))
-    first = ((low - 0.5).floor() + 1).long().clamp(min=0)  # (truths, levels, 2)
-    extent = ((high - 0.5).ceil().long() - 1).minimum(last_cell).sub(first - 1).clamp(min=0)
-    tiny, finest = extent.prod(2).sum(1) == 0, strides.argmin()
-    first[tiny, finest] = ((low + high) / 2).long().clamp(min=0).minimum(last_cell)[tiny, finest]
-    extent[tiny, finest] = 1
-
-    sizes, level_cells = extent.prod(2), rows * columns
-    corner = (
-        targets[:, :1].long() * level_cells.sum()
-        + (level_cells.cumsum(0) - level_cells)
-        + first[..., 1] * columns
-        + first[..., 0]
-    )
-    flat = sizes.flatten()
-    blocks = torch.stack(
-        [flat, flat.cumsum(0) - flat, corner.flatten(), extent[..., 0].flatten(), columns.repeat(len(targets))]
-    )
-    size, start, corner, width, pitch = blocks.to(device, non_blocking=True)
-    block = torch.repeat_interleave(size, output_size=int(flat.sum()))
-    step = torch.arange(len(block), device=device) - start[block]
-    cell = corner[block] + step // width[block] * pitch[block] + step % width[block]
-    return block // len(grids), cell, sizes.sum(1).to(device, non_blocking=True), tiny.to(device, non_blocking=True)
+def _pairs(candidates: Candidates, cell_count: int) -> tuple[Tensor, Tensor]:
+    """The truth and the cell of every pair, in the order of truths. Spare pairs get any valid cell."""
+    sizes, levels = candidates.block_sizes.flatten(), len(candidates.level_widths)
+    ends, pair = sizes.cumsum(0), torch.arange(len(candidates.pair_room), device=sizes.device)
+    block = torch.searchsorted(ends, pair, right=True)
+    within, width = pair - (ends - sizes)[block], candidates.block_widths.flatten()[block]
+    row, column = within // width, within % width
+    cell = candidates.first_cells.flatten()[block] + row * candidates.level_widths[block % levels] + column
+    return block // levels, cell % cell_count
 
 
 def _reduce(values: Tensor, groups: Tensor, count: int, how: str) -> Tensor:

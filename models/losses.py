@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from boxwright import utils
 
-from .assign import align_tasks, match_anchors
+from .assign import Candidates, align_tasks, find_candidates, match_anchors
 from .detector import Detector
 from .heads import BINS, AnchorFreeHead, AnchorHead
 
@@ -29,12 +29,13 @@ class AnchorLoss:
         weights = (4.0, 1.0, 0.4) if len(head.strides) == 3 else (4.0, 1.0, 0.25, 0.06, 0.02)
         self.level_weights = [weights[sorted(head.strides).index(stride)] for stride in head.strides]
 
-    def __call__(self, outputs: Sequence[Tensor], targets: Tensor) -> utils.training.LossSums:
-        targets = targets.to(outputs[0].device, non_blocking=True)
-        sums, normalisers = zip(
-            *(self._level(level, output, targets) for level, output in enumerate(outputs)), strict=True
-        )
-        return utils.training.LossSums(torch.stack(sums, 1), torch.stack(normalisers, 1))
+    def plan(self, targets: utils.Array, size: utils.images.Size, device: torch.device) -> list[Tensor]:
+        return [torch.from_numpy(utils.training.loss.pad_targets(targets, device))]
+
+    def __call__(self, outputs: Sequence[Tensor], targets: Sequence[Tensor]) -> utils.training.LossSums:
+        levels = [self._level(level, output, targets[0]) for level, output in enumerate(outputs)]
+        sums = torch.stack([sums for sums, _ in levels], 1)
+        return utils.training.LossSums(sums, torch.stack([normalisers for _, normalisers in levels], 1))
 
     def _level(self, level: int, output: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         head, hyp, anchors = self.head, self.hyp, self.head.level_anchors(level)
@@ -83,14 +84,14 @@ class AnchorFreeLoss:
         self.head, self.smoothing = head, hyp.label_smoothing
         self.gains = {"box": hyp.free_box, "cls": hyp.free_cls, "dfl": hyp.free_dfl}
 
-    def __call__(self, outputs: Sequence[Tensor], targets: Tensor) -> utils.training.LossSums:
+    def plan(self, targets: utils.Array, size: utils.images.Size, device: torch.device) -> list[Tensor]:
+        return list(find_candidates(targets, size, self.head.strides, device))
+
+    def __call__(self, outputs: Sequence[Tensor], targets: Sequence[Tensor]) -> utils.training.LossSums:
+        candidates = Candidates(*targets)
         sides, logits, centres, strides = self.head.flatten(outputs)
-        grids = [
-            (output.shape[2], output.shape[3], stride)
-            for output, stride in zip(outputs, self.head.strides, strict=True)
-        ]
-        slots = align_tasks(targets, self.head.decode_corners(sides.detach(), centres, strides), logits, grids)
-        truths = targets.to(logits.device, non_blocking=True)[slots.truths]
+        slots = align_tasks(candidates, self.head.decode_corners(sides.detach(), centres, strides), logits)
+        truths = candidates.targets[slots.truths]
         centres, strides = centres[slots.cells % len(centres)], strides[slots.cells % len(centres)]
         sides, chosen = (values.flatten(0, 1).index_select(0, slots.cells) for values in (sides, logits))
 
@@ -98,7 +99,7 @@ class AnchorFreeLoss:
         box = ((1 - overlap) * slots.weights).sum()
 
         # Cross-entropy is softplus(logit) - target x logit, and nearly all targets are 0.
-        own = chosen.gather(1, truths[:, 1:2].long())[:, 0]
+        own = chosen.gather(1, truths[:, 1:2].long().clamp(min=0))[:, 0]
         wanted = (1 - self.smoothing) * own + self.smoothing / 2 * chosen.sum(1)
         cls = functional.softplus(logits).sum() - (wanted * slots.weights).sum()
 

@@ -17,7 +17,7 @@ from boxwright import utils
 from .detector import Detector
 from .foreign.onnx_file import OnnxNetwork
 from .heads import Predictions
-from .suppression import Suppression as Suppression
+from .suppression import Suppression
 
 Network = Detector | OnnxNetwork
 Picture = str | os.PathLike[str] | utils.Array | Image.Image

@@ -43,10 +43,6 @@ class Suppression:
     def for_metrics(cls, metric_cap: int) -> "Suppression":
         return cls(0.001, 0.6, max(300, metric_cap), multi_label=True)
 
-    def __call__(self, centres: Tensor, scores: Tensor) -> tuple[Tensor, ...]:
-        """The corners, scores and classes that remain of one image's (n, 4) centres and (n, classes) scores."""
-        return tuple(torch.from_numpy(part) for part in self.apply(centres[None], scores[None])[0])
-
     def apply(self, centres: Tensor, scores: Tensor) -> list[ScoredBoxes]:
         """What remains in each image, of (batch, n, 4) centres and (batch, n, classes) scores."""
         found = []

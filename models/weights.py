@@ -14,8 +14,9 @@ from . import families
 from .detector import Detector
 from .foreign import darknet, peer_checkpoint, peer_yaml
 from .foreign.onnx_file import OnnxNetwork
-from .predictor import Network, Predictor, Suppression
+from .predictor import Network, Predictor
 from .spec import ModelSpec
+from .suppression import Suppression
 
 _LITTLE = 0.5  # of the parameters, below which a transfer is probably a mistake
 # Darknet and Pascal VOC have their own names for six of COCO's classes.

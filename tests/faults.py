@@ -1,6 +1,7 @@
 """train.py with a fault injected, as the environment variable FAULT describes it.
 
-`kind` names a function below, `rank` the only rank that it strikes, and `at` the optimizer step, counted from 0.
+`kind` names a function below, `also` further ones for all ranks, `rank` the only rank that it strikes, and
+`at` the optimizer step, counted from 0.
 """
 
 import json
@@ -12,7 +13,10 @@ from pathlib import Path
 
 import torch
 
+sys.path.insert(0, str(Path(__file__).resolve().parent))
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+import tape
 
 from boxwright import models, train, utils
 
@@ -85,18 +89,32 @@ def overflow(patch, at):
     before_each_step(patch, arm)
 
 
+def taped(patch):
+    tape.install(patch)
+
+
+def large_model(patch):
+    """Let the tests' small models count as large ones, whose gradients DDP sums."""
+    patch(utils.training.network, "LARGE_MODEL", 0)
+
+
 def scarce_memory(patch, free):
     patch(utils.hardware, "available_memory", lambda: free)
 
 
 def record(patch, file):
-    """Keep each step's samples, loss and unclipped gradient, and count its all-reduces."""
-    original, steps = Step.__call__, []
+    """Keep each step's samples, loss and unclipped gradient, and count how often that is all-reduced."""
+    original, all_reduce, steps, sizes = Step.__call__, torch.distributed.all_reduce, [], []
+
+    def counted(tensor, *arguments, **keywords):
+        sizes.append(tensor.numel())
+        return all_reduce(tensor, *arguments, **keywords)
 
     def call(self, batches, *arguments):
+        sizes.clear()
         outcome = original(self, batches, *arguments)
         gradient = torch.cat([parameter.grad.flatten() for parameter in self.optimizer.parameters])
-        images, reduces = torch.cat([batch.images for batch in batches]), len(self.network.own_gradients)
+        images, reduces = torch.cat([batch.images for batch in batches]), round(sum(sizes) / len(gradient))
         steps.append(
             {
                 "terms": outcome.terms,
@@ -111,6 +129,7 @@ def record(patch, file):
         return outcome
 
     patch(Step, "__call__", call)
+    patch(torch.distributed, "all_reduce", counted)
 
 
 def trials(patch, by_seed):
@@ -138,6 +157,8 @@ if "FAULT" in os.environ:
     description = json.loads(os.environ["FAULT"])
     if description.pop("fp16", False):  # stand in for a GPU, where --amp auto means fp16
         utils.hardware.select_precision = lambda request, _device: "fp16" if request == "auto" else request
+    for name in description.pop("also", ()):
+        globals()[name](setattr)
     if str(description.pop("rank", os.environ.get("RANK"))) == str(os.environ.get("RANK")):
         globals()[description.pop("kind")](setattr, **description)
 

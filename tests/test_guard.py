@@ -16,12 +16,12 @@ def skipped(folder=RUN):
     return sum(int(row["skipped_steps"]) for row in rows(folder / "results.csv"))
 
 
-@pytest.mark.parametrize("where", ["forward", "backward"])
-def test_a_fault_that_does_not_repeat_is_the_hardware_of_its_rank(tiny, where):
-    output, other = on_ranks(2, "faults.py", env=fault(kind="glitch", rank=1, at=2, where=where), **tiny)
+@pytest.mark.parametrize(("where", "also"), [("forward", []), ("backward", []), ("backward", ["large_model"])])
+def test_a_fault_that_does_not_repeat_is_the_hardware_of_its_rank(tiny, where, also):
+    output, other = on_ranks(2, "faults.py", env=fault(kind="glitch", rank=1, at=2, where=where, also=also), **tiny)
     assert re.search(r"suspect the hardware: rank 1 on \S+, device cpu\.\n  The batch: \S+train\d+\.jpg", output)
     assert "rolling back" not in output and not other
-    assert skipped() == 1 and utils.training.checkpoint.is_finite(last(RUN))
+    assert skipped() == 1 and all(tensor.isfinite().all() for tensor in last(RUN)["model"].values())
 
 
 def test_an_overflow_on_one_rank_is_the_precision_and_auto_switches(tiny):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torchvision
-from helpers import HEADS
+from helpers import HEADS, loss_terms
 
 from boxwright import models, utils
 from boxwright.models import anchors, assign, weights
@@ -79,25 +79,26 @@ def test_task_alignment_equals_a_dense_one(seed):
         chosen[contested] = torch.nn.functional.one_hot(overlap.argmax(1), len(targets)).bool()[contested]
         expected[image] = metric * chosen / ((metric * chosen).amax(0) + 1e-9) * (overlap * chosen).amax(0)
 
-    slots = assign.align_tasks(targets, boxes, logits, grids)
+    size, strides = (grids[0][1] * grids[0][2], grids[0][0] * grids[0][2]), [stride for *_, stride in grids]
+    candidates = assign.find_candidates(targets.numpy(), size, strides, boxes.device)
+    slots = assign.align_tasks(candidates, boxes, logits)
     actual = torch.zeros(2 * len(centres), len(targets)).index_put_(
-        (slots.cells, slots.truths), slots.weights, accumulate=True
+        (slots.cells, slots.truths.clamp(max=len(targets) - 1)), slots.weights, accumulate=True
     )
     torch.testing.assert_close(actual.view_as(expected), expected, atol=1e-5, rtol=1e-4)
 
 
 def test_the_smallest_box_gets_a_positive_even_inside_a_large_one():
     targets = torch.tensor([[0, 0, 0, 0, 24, 24], [0, 1, 8.5, 8.5, 9.5, 10]])
-    slots = assign.align_tasks(
-        targets, torch.tensor([0.0, 0, 24, 24]).expand(1, 16, 4), torch.zeros(1, 16, 2), [(4, 4, 8)]
-    )
+    candidates = assign.find_candidates(targets.numpy(), (32, 32), [8], targets.device)
+    slots = assign.align_tasks(candidates, torch.tensor([0.0, 0, 24, 24]).expand(1, 16, 4), torch.zeros(1, 16, 2))
     assert slots.cells[(slots.truths == 1) & (slots.weights > 0)].tolist() == [5]
 
 
 @pytest.mark.parametrize("cfg", HEADS)
 def test_backgrounds_give_every_parameter_a_finite_gradient(cfg):
     model = models.Detector(models.read_spec(cfg), "abc", 64)
-    models.build_loss(model, utils.Hyp())(model(torch.rand(2, 3, 64, 64)), torch.zeros(0, 6)).terms().sum().backward()
+    loss_terms(models.build_loss(model, utils.Hyp()), model(torch.rand(2, 3, 64, 64)), []).sum().backward()
     assert all(parameter.grad is not None and parameter.grad.isfinite().all() for parameter in model.parameters())
 
 
@@ -114,7 +115,7 @@ def test_label_smoothing_changes_the_class_term_only(cfg):
     model = models.Detector(models.read_spec(cfg), "abc", 64)
     outputs, targets = model(torch.rand(1, 3, 64, 64)), torch.tensor([[0, 1, 10.0, 10, 34, 34]])
     plain, smooth = (models.build_loss(model, utils.Hyp(label_smoothing=value)) for value in (0, 0.2))
-    differs = plain(outputs, targets).terms() != smooth(outputs, targets).terms()
+    differs = loss_terms(plain, outputs, targets) != loss_terms(smooth, outputs, targets)
     assert differs.tolist() == [name == "cls" for name in plain.gains]
 
 
@@ -125,22 +126,17 @@ def test_clustering_finds_the_sizes_that_are_there():
     np.testing.assert_allclose(found[found[:, 0].argsort()], true, rtol=0.05)
 
 
-@pytest.mark.parametrize("seed", range(8))
-def test_suppression_in_parts_keeps_what_one_pass_would(seed):
-    torch.manual_seed(seed)
-    centres, scores = torch.rand(900, 4) * 12 * (seed + 1) + 20, torch.rand(900, 3)
-    best, classes = scores.max(1)
-    corners, limit = utils.boxes.to_corners(centres), 10 * seed + 5
-    kept = torchvision.ops.batched_nms(corners, best, classes, 0.3)[:limit]
-    assert torch.equal(models.Suppression(0, 0.3, limit)(centres, scores)[0], corners[kept])
-
-
 def test_suppression_keeps_classes_apart_at_negative_coordinates():
     centres = torch.tensor([[10.0, 10, 20, 20], [-11, -11, 20, 20], [10, 10, 19, 19]])
     scores = torch.tensor([[0.9, 0], [0, 0.8], [0.7, 0.6]])
-    assert models.Suppression()(centres, scores)[2].tolist() == [0, 1]
-    assert models.Suppression(multi_label=True)(centres, scores)[1].tolist() == pytest.approx([0.9, 0.8, 0.6])
-    assert models.Suppression(multi_label=True, agnostic=True)(centres, scores)[1].tolist() == pytest.approx([0.9, 0.8])
+
+    def kept(**settings):
+        _, confidences, classes = models.Suppression(**settings).apply(centres[None], scores[None])[0]
+        return list(zip(confidences.astype(float).round(3).tolist(), classes.tolist(), strict=True))
+
+    assert kept() == [(0.9, 0), (0.8, 1)]
+    assert kept(multi_label=True) == [(0.9, 0), (0.8, 1), (0.6, 1)]
+    assert kept(multi_label=True, agnostic=True) == [(0.9, 0), (0.8, 1)]
 
 
 @pytest.mark.parametrize("cfg", HEADS)

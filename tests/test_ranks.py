@@ -40,8 +40,8 @@ def recorded(name, ranks):
     return [torch.load(f"{name}{rank}.pt") for rank in range(ranks)]
 
 
-@pytest.mark.parametrize("cfg", HEADS)
-def test_one_two_and_three_ranks_compute_the_same(tiny, cfg):
+@pytest.mark.parametrize(("cfg", "also"), [(HEADS[0], []), (HEADS[1], []), (HEADS[0], ["large_model"])])
+def test_one_two_and_three_ranks_compute_the_same(tiny, cfg, also):
     """Val has 4 images, which on three ranks are two batches, so one rank gets none."""
     options = tiny | {
         "data": write_tiny_dataset(Path("set"), val=4),
@@ -52,7 +52,8 @@ def test_one_two_and_three_ranks_compute_the_same(tiny, cfg):
         "set": ["clip_norm=0", "nominal_batch=12", "lr0=0.0001"],
     }
     for ranks in (1, 2, 3):
-        outputs = on_ranks(ranks, "faults.py", env=fault(kind="record", file=f"of{ranks}-"), **options, name=ranks)
+        environment = fault(kind="record", file=f"of{ranks}-", also=also)
+        outputs = on_ranks(ranks, "faults.py", env=environment, **options, name=ranks)
         assert not any(outputs[1:])
     (alone,) = recorded("of1-", 1)
     for ranks in (2, 3):
@@ -97,6 +98,14 @@ def test_sigkill_at_random_moments_resumes_exactly(tiny, ranks):
     on_ranks(ranks, **options)
     assert_same_run(RUN, "runs/train/whole")
     assert not list(RUN.rglob("*.tmp"))
+
+
+def test_ddp_resumes_exactly_on_three_ranks(tiny):
+    large = {"script": "faults.py", "env": fault(kind="large_model")}
+    on_ranks(3, **large, **tiny, name="whole")
+    on_ranks(3, **large, **tiny, time=0)
+    on_ranks(3, **large, resume=RUN)
+    assert_same_run(RUN, "runs/train/whole")
 
 
 @pytest.fixture(scope="module")

@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
+from helpers import loss_terms
 
 from boxwright import models, utils
 from boxwright.models import assign
@@ -37,7 +38,9 @@ def unit_terms(model, images, targets):
     loss = models.build_loss(model, utils.Hyp())
     return {
         name: term / gain
-        for (name, gain), term in zip(loss.gains.items(), loss(model(images), targets).terms().tolist(), strict=True)
+        for (name, gain), term in zip(
+            loss.gains.items(), loss_terms(loss, model(images), targets, (160, 128)).tolist(), strict=True
+        )
     }
 
 
@@ -69,9 +72,9 @@ def test_anchor_free_loss(reference):
     images, targets = images[:1], targets[targets[:, 0] == 0]
     targets[:, 1] %= 3
     sides, logits, centres, strides = model.head.flatten(model(images))
-    grids = [(128 // stride, 160 // stride, stride) for stride in model.head.strides]
+    candidates = assign.find_candidates(targets.numpy(), (160, 128), model.head.strides, targets.device)
     assert (
-        assign.align_tasks(targets, model.head.decode_corners(sides, centres, strides), logits, grids).positive.sum()
+        assign.align_tasks(candidates, model.head.decode_corners(sides, centres, strides), logits).positive.sum()
         == expected["positives"]
     )
     assert unit_terms(model, images, targets) == pytest.approx(

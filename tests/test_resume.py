@@ -237,6 +237,45 @@ def test_the_first_format_of_each_stored_file_still_opens(tiny):
     assert utils.hyp.load_hyp(utils.TrainOptions(hyp=str(RUN / "hyp.yaml")))[0].lr0 == 0.004
 
 
+@pytest.mark.parametrize("optimizer", ["Muon", "SGD"])
+def test_a_run_of_format_1_goes_on_as_its_own_release_did(tiny, optimizer):
+    """The samples hold a run after 4 steps, and its weights after release 0.1.0 had taken the 5th."""
+    stored = SAMPLES / "format1" / f"midway-{optimizer}"
+    shutil.copytree(stored, RUN / "weights")
+    before = last(RUN)["training"]["state"]["model"]
+    ours = last(train.run(resume=True, data=tiny["data"], time=0))["training"]["state"]
+    assert ours["progress"]["steps"] == 5
+    for key, expected in torch.load(stored / "next.pt").items():
+        assert (ours["model"][key] - expected).norm() <= 0.05 * (expected - before[key]).norm() + 1e-6, key
+
+
+def test_training_goes_on_while_a_checkpoint_is_written_and_an_exit_waits_for_it(tiny, monkeypatch):
+    original, steps, seen = utils.training.checkpoint.save, [], []
+
+    def save(path, content):
+        if path.name == "last.pt" and content["epoch"] == 0:
+            seen.append(wait_for(lambda: len(steps) > 5, seconds=20))
+        original(path, content)
+
+    faults.before_each_step(monkeypatch.setattr, lambda _step, number, _batches: steps.append(number))
+    with monkeypatch.context() as patch:
+        patch.setattr(utils.training.checkpoint, "save", save)
+        train.run(**tiny)
+    assert seen == [True] and status_of(RUN)["state"] == "finished"
+    assert_same_run(RUN, train.run(**tiny))
+
+
+def test_a_write_that_fails_behind_training_ends_the_run(tiny, monkeypatch):
+    def block(_step, number, _batches):
+        if number == 1:
+            (RUN / "weights" / "best.pt" / "in the way").mkdir(parents=True)
+
+    faults.before_each_step(monkeypatch.setattr, block)
+    with pytest.raises(utils.Failure, match=r"best\.pt: cannot be written"):
+        train.run(**tiny | {"epochs": 5})
+    assert status_of(RUN)["state"] == "failed" and last(RUN)["epoch"] == -1
+
+
 def test_a_later_format_is_refused(uninterrupted):
     torch.save(last(uninterrupted) | {"format": 99}, "later.pt")
     with pytest.raises(utils.InputError, match="Upgrade"):

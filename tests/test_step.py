@@ -1,37 +1,26 @@
-"""One optimizer step, its schedules and its optimizers."""
+"""One optimizer step and its schedules."""
 
 import copy
 import math
 
+import numpy as np
 import pytest
 import torch
 from census import Census
-from helpers import HEADS
+from helpers import HEADS, RATES, make_batch, make_step
 
 from boxwright import models, utils
 from boxwright.utils import training
-from boxwright.utils.training import batch_size, network, norms, optimizer
+from boxwright.utils.training import batch_size, norms, scaler
 
-CPU, RATES = torch.device("cpu"), training.recipe.Rates(0.01, 0.01, 0.9)
+CPU = torch.device("cpu")
 
 
-def make_step(precision="off", scale=None, clip_norm=10.0, cfg=HEADS[1], optimizer="SGD"):
-    torch.manual_seed(0)
-    model, hyp = models.Detector(models.read_spec(cfg), "abc", 64), utils.Hyp(optimizer=optimizer)
-    parts = (
-        network.Network(model),
-        models.build_loss(model, hyp),
-        training.Optimizer(model, training.Recipe(hyp, 1, 2, 2), []),
-    )
-    step = training.Step(*parts, utils.World(), CPU, precision, clip_norm)
-    if scale:  # a real scaler around fp32, so that nothing but the scale differs
-        step.scaler = torch.amp.GradScaler("cpu", init_scale=scale)
+def scaled_step(scale, **options):
+    """A real loss scale around fp32, so that nothing but the scale differs."""
+    step, model = make_step(**options)
+    step.scaler.scale = scale
     return step, model
-
-
-def make_batch(seed=0):
-    pixels = torch.randint(0, 256, (2, 64, 64, 3), generator=torch.Generator().manual_seed(seed), dtype=torch.uint8)
-    return utils.data.Batch(pixels, torch.tensor([[0, 1, 10.0, 10, 34, 34]]).numpy(), None, [], [])
 
 
 def gradient(model):
@@ -40,10 +29,9 @@ def gradient(model):
 
 def test_the_clipped_gradient_does_not_depend_on_the_loss_scale():
     gradients = []
-    for scale in (None, 8.0, 65536.0):
-        step, model = make_step(scale=scale, clip_norm=0.01)
-        step.optimizer.parts[0].step = lambda: None  # SGD would add its momentum into the gradients
-        assert step([make_batch()], RATES).gradient_norm > 0.05
+    for scale in (1.0, 8.0, 65536.0):
+        step, model = scaled_step(scale, clip_norm=0.01)
+        assert step([make_batch()], RATES, 0).gradient_norm > 0.05
         gradients.append(gradient(model))
         assert gradients[-1].norm() == pytest.approx(0.01, rel=1e-3)
         torch.testing.assert_close(gradients[-1], gradients[0])
@@ -53,50 +41,71 @@ def test_accumulated_batches_are_summed():
     separate = []
     for batches in ([make_batch(0)], [make_batch(1)], [make_batch(0), make_batch(1)]):
         step, model = make_step(clip_norm=0)
-        step(batches, RATES)
+        step(batches, RATES, 0)
         separate.append(gradient(model))
     torch.testing.assert_close(separate[0] + separate[1], separate[2])
 
 
+@pytest.mark.parametrize("cfg", HEADS)
+@pytest.mark.parametrize("boxes", [0, 1, 15, 16, 40])
+def test_padding_changes_no_loss_and_no_gradient(cfg, boxes, monkeypatch):
+    results = []
+    for least in (1, 256):
+        monkeypatch.setattr(training.loss, "_LEAST_TARGETS_ELSEWHERE", least)
+        step, model = make_step(cfg=cfg)
+        results.append((torch.tensor(step([make_batch(boxes, boxes)], RATES, 0).terms), gradient(model)))
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-6)
+
+
 @pytest.mark.parametrize(("value", "applied", "scale"), [(math.nan, True, 1024), (math.inf, False, 512)])
 def test_the_hook_zeroes_nan_and_lets_the_scaler_back_off_on_inf(value, applied, scale):
-    step, model = make_step(scale=1024.0)
+    step, model = scaled_step(1024.0)
     bias = model.layers[0].norm.bias
     bias.register_hook(lambda gradient: torch.full_like(gradient, value))
     step.zero_nans()
-    outcome = step([make_batch()], RATES)
-    assert (outcome.applied, outcome.overflow, step.scaler.get_scale(), int(step.zeroed)) == (
-        applied,
-        not applied,
-        scale,
-        8 * applied,
-    )
-    assert not bias.any()
+    outcome = step([make_batch()], RATES, 0)
+    assert (outcome.applied, outcome.overflow, step.scaler.scale) == (applied, not applied, scale)
+    assert int(step.zeroed) == 8 * applied and not bias.any()
 
 
 @pytest.mark.parametrize("factor", [math.nan, 1e25], ids=["nan", "statistics overflow while the loss stays finite"])
-@pytest.mark.parametrize("scale", [None, 1024.0])
+@pytest.mark.parametrize("scale", [1.0, 1024.0])
 def test_a_bad_forward_pass_leaves_no_trace(factor, scale):
-    step, model = make_step(scale=scale)
+    step, model = scaled_step(scale)
     step.zero_nans()
-    before = copy.deepcopy([list(model.parameters()), norms.statistics(model)])
+    kept = [*step.optimizer.tensors, *step.ema.tensors, *norms.statistics(model)]
+    before = [tensor.clone() for tensor in kept]
     model.layers[1].conv.register_forward_hook(lambda _module, _inputs, output: output * factor)
-    outcome = step([make_batch()], RATES)
-    assert not outcome.applied and not outcome.overflow and step.scaler.get_scale() == (scale or 1)
-    torch.testing.assert_close([list(model.parameters()), norms.statistics(model)], before, rtol=0, atol=0)
+    outcome = step([make_batch()], RATES, 0)
+    assert not outcome.applied and not outcome.overflow and step.scaler.scale == scale
+    torch.testing.assert_close(kept, before, rtol=0, atol=0)
 
 
 def test_the_scale_has_a_floor():
-    step, model = make_step(scale=4.0)
+    step, model = scaled_step(4.0)
     model.layers[0].norm.bias.register_hook(lambda gradient: gradient + math.inf)
-    assert [step([make_batch()], RATES).overflow for _ in range(4)] == [True, True, False, False]
-    assert step.scaler.get_scale() == 1
+    assert [step([make_batch()], RATES, 0).overflow for _ in range(4)] == [True, True, False, False]
+    assert step.scaler.scale == 1
+
+
+def test_the_scale_follows_torchs_schedule(monkeypatch):
+    monkeypatch.setattr(scaler, "GROWTH_INTERVAL", 3)
+    ours, theirs = scaler.Scaler("fp16"), torch.amp.GradScaler("cpu", growth_interval=3)
+    weight = torch.zeros(1, requires_grad=True)
+    optimizer = torch.optim.SGD([weight])
+    for overflows in np.random.default_rng(0).random(60) < 0.2:
+        optimizer.zero_grad()
+        theirs.scale(weight.sum() * (math.inf if overflows else 1)).backward()
+        theirs.step(optimizer)
+        theirs.update()
+        ours.back_off() if overflows else ours.count_good_step()
+        assert ours.scale == theirs.get_scale()
 
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
 def test_half_precisions_learn(precision):
     step, _ = make_step(precision)
-    outcomes = [step([make_batch()], RATES) for _ in range(15)]
+    outcomes = [step([make_batch()], RATES, 0) for _ in range(15)]
     assert outcomes[-1].applied and outcomes[-1].loss < outcomes[0].loss
 
 
@@ -104,13 +113,37 @@ def test_half_precisions_learn(precision):
 @pytest.mark.parametrize("optimizer", ["SGD", "Muon"])
 def test_the_host_reads_the_device_once_a_step_and_the_work_does_not_grow_with_the_boxes(cfg, optimizer):
     (step, model), counts = make_step(cfg=cfg, optimizer=optimizer), []
-    for boxes in (1, 1, 20):
-        batch = make_batch()._replace(targets=make_batch().targets.repeat(boxes, 0))
-        with Census([*model.parameters(), *model.buffers(), batch.images]) as census:
-            assert step([batch], RATES).applied
+    for boxes in (1, 20):
+        batch = make_batch(boxes=boxes)
+        with Census([*model.parameters(), *model.buffers(), step._vector, batch.images]) as census:
+            assert step([batch], RATES, 0).applied
         assert census.reads == ["tolist"]
         counts.append(census.operators)
-    assert counts[1] == counts[2] > 100
+    assert counts[0] == counts[1] > 100
+
+
+def test_the_average_follows_weights_and_statistics_and_leaves_frozen_layers_alone():
+    step, model = make_step(freeze=[1])
+    before = copy.deepcopy(model.state_dict())
+    step([make_batch()], RATES, ema_decay=0.75)
+    for key, averaged in step.ema.state_dict().items():
+        if averaged.is_floating_point():
+            torch.testing.assert_close(averaged, 0.75 * before[key] + 0.25 * model.state_dict()[key])
+    changed = {key for key, value in model.state_dict().items() if not torch.equal(value, before[key])}
+    assert "layers.1.conv.weight" in changed and "layers.0.conv.weight" not in changed
+
+
+@pytest.mark.parametrize("count", [1, 3, 7])
+def test_calibration_gives_the_first_norm_the_statistics_of_all_its_images(count):
+    _, model = make_step()
+    batches = [make_batch(seed) for seed in range(count)]
+    training.NormCalibration(batches, CPU).estimate(model.eval(), "off")
+    first = model.layers[0]
+    variance, mean = torch.var_mean(first.conv(torch.cat([batch.inputs(CPU) for batch in batches])), (0, 2, 3))
+    torch.testing.assert_close(
+        (first.norm.running_mean, first.norm.running_var), (mean, variance), rtol=1e-3, atol=1e-5
+    )
+    assert not first.norm.training and first.norm.momentum == models.detector.NORM_MOMENTUM
 
 
 def test_yolov5s_schedule():
@@ -141,46 +174,10 @@ def test_one_epoch_is_a_sensible_run_under_our_recipe():
     assert recipe.ema_decay(50) < 0.9
 
 
-@pytest.mark.parametrize("shape", [(16, 8, 3, 3), (48, 16, 1, 1)])
-def test_muon_is_close_to_torchs_on_the_flattened_kernel(shape):
-    torch.manual_seed(0)
-    kernel = torch.zeros(shape, requires_grad=True)
-    matrix = torch.zeros(shape[0], math.prod(shape[1:]), requires_grad=True)
-    ours = optimizer.Muon([{"params": [kernel], "lr": 0.01, "weight_decay": 0.1}])
-    theirs = torch.optim.Muon([matrix], lr=0.01, weight_decay=0.1, momentum=0.9, adjust_lr_fn="match_rms_adamw")
-    for _ in range(3):
-        kernel.grad = torch.randn(shape)
-        matrix.grad = kernel.grad.flatten(1).clone()
-        ours.step()
-        theirs.step()
-    assert (kernel.flatten(1) - matrix).norm() < 0.3 * matrix.norm()  # each is about a fifth from the exact one
-
-
-@pytest.mark.parametrize("rows, columns, scale", [(32, 96, 1), (96, 32, 1e-4), (32, 32, 1e4)])
-def test_orthogonalising_keeps_the_singular_vectors_and_evens_their_values(rows, columns, scale):
-    torch.manual_seed(0)
-    left, _, right = torch.linalg.svd(torch.randn(rows, columns), full_matrices=False)
-    matrices = torch.stack([left * torch.logspace(0, -1.8, 32) @ right * scale, torch.zeros(rows, columns)])
-    result, of_zeros = optimizer.orthogonalise(matrices)
-    values = left.T @ result @ right.T
-    assert (values - torch.eye(32)).abs().max() < 0.29 and (values - values.diag().diag()).abs().max() < 0.01
-    assert not of_zeros.any()
-
-
-def test_only_kernels_decay():
-    step, model = make_step()
-    before = copy.deepcopy(dict(model.named_parameters()))
-    for parameter in model.parameters():
-        parameter.grad = torch.zeros_like(parameter)
-    step.optimizer.step(RATES)
-    assert all(
-        torch.equal(parameter, before[name]) == (parameter.ndim == 1) for name, parameter in model.named_parameters()
-    )
-
-
 def test_the_memory_probe_scales_and_leaves_the_statistics_alone():
     _, model = make_step()
     before = copy.deepcopy(model.state_dict())
+    assert model.training
     small, large = (batch_size.fitting_images(model, CPU, "off", side, 10**9) for side in (320, 640))
     assert small / large == pytest.approx(4, rel=0.1)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)

@@ -106,7 +106,10 @@ class TrainOptions:
         "auto", "mixed precision; auto is fp16 on CUDA and bf16 on CPUs where it is fast", "Hardware"
     )
     sync_bn: bool = option(False, "take BatchNorm's statistics over all ranks", "Hardware", aliases=("sync",))
-    compile: bool = option(False, "compile the network with torch.compile", "Hardware")
+    graphs: Literal["auto", "on", "off"] = option(
+        "auto", "replay each step as a CUDA graph; auto is off until that is proven on a GPU", "Hardware"
+    )
+    compile: bool = option(False, "compile the network and the loss with torch.compile", "Hardware")
     deterministic: bool = option(False, "use only GPU kernels that repeat exactly; CPUs always do", "Hardware")
     nan_to_zero: bool = option(False, "replace NaN in gradients by zero instead of skipping the step", "Hardware")
 
@@ -151,6 +154,11 @@ class TrainOptions:
                 "a trial of --evolve has one rank and keeps no checkpoints, so --sync-bn and --save-period cannot act",
                 "Drop them.",
             )
+
+    @property
+    def varying_shapes(self) -> bool:
+        """Whether the images of training batches differ in size."""
+        return self.rect or self.multi_scale
 
     @property
     def runs_folder(self) -> str:

@@ -13,7 +13,7 @@ import threading
 import time
 import traceback
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -100,11 +100,10 @@ class World:
             distributed.all_reduce(tensor, group=self.group)
         return tensor
 
-    def blend(self, vectors: Sequence[Tensor], weight: float) -> None:
-        """Replace these one-dimensional tensors by their sum over the ranks, each rank's times its own weight."""
-        if self.size > 1 and vectors:
-            joined = self.sum(torch.cat(list(vectors)) * weight)
-            torch._foreach_copy_(list(vectors), joined.split([len(vector) for vector in vectors]))
+    def blend(self, tensor: Tensor, weight: float) -> None:
+        """Replace a tensor by its sum over the ranks, each rank's times its own weight."""
+        if self.size > 1 and tensor.numel():
+            self.sum(tensor.mul_(weight))
 
     def max(self, *values: int) -> list[int]:
         """The highest of each value over the ranks."""

@@ -77,7 +77,8 @@ def select_precision(request: str, device: torch.device) -> str:
 
 
 def autocast(device: torch.device, precision: str) -> torch.autocast:
-    return torch.autocast(device.type, _HALF_TYPES.get(precision), enabled=precision in _HALF_TYPES)
+    """Without the cache of cast weights, which a CUDA graph cannot use and a layer that runs once does not need."""
+    return torch.autocast(device.type, _HALF_TYPES.get(precision), precision in _HALF_TYPES, cache_enabled=False)
 
 
 def cpu_count() -> int:

@@ -77,7 +77,5 @@ def to_input(images: Tensor, gains: Tensor | None = None) -> Tensor:
     chroma = saturation.mul_(value)
     # A channel is at `value` within a sixth of its own hue, and falls by `chroma` over the next sixth.
     falls = (hue - 3).abs_().neg_().add_(2), (hue - 2).abs_().sub_(1), (hue - 4).abs_().sub_(1)
-    coloured = torch.empty_like(pixels, dtype=torch.float32)
-    for channel, fall in zip(coloured.unbind(1), falls, strict=True):
-        torch.addcmul(value, fall.clamp_(0, 1), chroma, value=-1, out=channel)
-    return coloured
+    channels = [torch.addcmul(value, fall.clamp_(0, 1), chroma, value=-1) for fall in falls]
+    return torch.stack(channels, 3).permute(0, 3, 1, 2)

@@ -42,7 +42,9 @@ def is_search(given: dict[str, Any]) -> bool:
 def search(given: dict[str, Any], world: World, stop: processes.Stop, train: Train, summarise: Summarise) -> Path:
     """Start, resume or join a search, and work on it until it is done. Returns its folder."""
     config, saved_hyp = world.decide(lambda: _resolve(given))
-    devices = [str(device) for device in world.devices(config.device)]
+    devices = world.devices(config.device)
+    # A trial has one device. What it would refuse is refused now, before any has started.
+    training.Execution(devices[:1], World(), varying_shapes=config.varying_shapes).choose_graphs(config.graphs)
     dataset = training.open_dataset(config, world)
     if not dataset.splits["val"].sample_boxes(1)[0].size:
         raise InputError(
@@ -81,7 +83,7 @@ def search(given: dict[str, Any], world: World, stop: processes.Stop, train: Tra
         _check_same(history, config, hyp, identity)
         if config.evolve and config.evolve > history.target:
             history.append("target", trials=config.evolve)
-    Search(folder, history, trial_config, hyp, train, world, stop).work(devices)
+    Search(folder, history, trial_config, hyp, train, world, stop).work([str(device) for device in devices])
     return folder
 
 

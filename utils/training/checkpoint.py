@@ -2,7 +2,8 @@
 
 import copy
 import io
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -11,8 +12,9 @@ from torch import Tensor
 
 from .. import files
 from ..errors import InputError, blame
+from .scaler import LOWEST_SCALE
 
-FORMAT = 1
+FORMAT = 2
 
 
 class Stateful(Protocol):
@@ -34,21 +36,25 @@ def load_into(parts: Parts, state: Mapping[str, Any]) -> None:
 
 
 def host_copy(state: Any) -> Any:
-    """A copy in host memory that shares nothing with the original."""
-    return copy.deepcopy(state, {id(tensor): tensor.detach().to("cpu", copy=True) for tensor in _tensors(state)})
-
-
-def is_finite(state: Any) -> bool:
-    """Whether every tensor is. A norm that overflows counts as not finite, which such weights soon would be."""
-    return bool(
-        torch.nn.utils.get_total_norm([tensor for tensor in _tensors(state) if tensor.is_floating_point()]).isfinite()
-    )
+    """A copy in host memory that shares no tensor with the original. The device is read once for each dtype."""
+    by_kind: dict[tuple[torch.device, torch.dtype], list[Tensor]] = defaultdict(list)
+    _map_tensors(state, lambda tensor: by_kind[tensor.device, tensor.dtype].append(tensor))
+    copies: dict[int, Tensor] = {}
+    for tensors in by_kind.values():
+        dense = [_dense(tensor) for tensor in tensors]
+        vector = torch.cat([tensor.as_strided((tensor.numel(),), (1,)) for tensor in dense]).cpu()
+        start = 0
+        for tensor, layout in zip(tensors, dense, strict=True):
+            copies[id(tensor)] = vector.as_strided(layout.shape, layout.stride(), start)
+            start += tensor.numel()
+    return _map_tensors(state, lambda tensor: copies[id(tensor)])
 
 
 def save(path: Path, content: dict[str, Any]) -> None:
+    """Write content that is on the host, as `host_copy` gives it."""
     # Through memory, because torch reports a full disk as a RuntimeError that names no cause.
     buffer = io.BytesIO()
-    torch.save({"format": FORMAT, **host_copy(content)}, buffer)
+    torch.save({"format": FORMAT, **content}, buffer)
     with files.atomic(path) as file:
         file.write(buffer.getbuffer())
 
@@ -62,12 +68,32 @@ def load(path: Path) -> dict[str, Any]:
         except Exception:  # a damaged pickle or zip raises nearly anything
             raise InputError("not a whole Boxwright checkpoint", f"If it is another trainer's: {remedy}") from None
         files.check_format(version, FORMAT)
-    return content
+    if version == 1 and "training" in content:
+        _migrate_format_1(content["training"]["state"])
+    return content | {"format": FORMAT}
 
 
-def _tensors(state: Any) -> Iterator[Tensor]:
+def _migrate_format_1(state: dict[str, Any]) -> None:
+    """Format 1 has the state of torch's GradScaler. The optimizer reads its own part, which takes the model's names."""
+    step = state.pop("step")
+    state["scaler"] = {
+        "precision": step["precision"],
+        "scale": step["scaler"].get("scale", LOWEST_SCALE),
+        "good_steps": step["scaler"].get("_growth_tracker", 0),
+    }
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    """The tensor if its elements fill one stretch of memory in a usual order, and else a copy that does."""
+    return tensor if tensor.is_contiguous(memory_format=torch.channels_last) else tensor.contiguous()
+
+
+def _map_tensors(state: Any, function: Callable[[Tensor], Any]) -> Any:
+    """A copy of nested dicts with a function applied to their tensors. Other values are shared."""
     if isinstance(state, Tensor):
-        yield state
-    elif isinstance(state, Mapping | list | tuple):
-        for value in state.values() if isinstance(state, Mapping) else state:
-            yield from _tensors(value)
+        return function(state)
+    if not isinstance(state, dict):
+        return state
+    mapped = copy.copy(state)  # which keeps the versions that a module notes on its state dict
+    mapped.update({key: _map_tensors(value, function) for key, value in state.items()})
+    return mapped

@@ -11,6 +11,7 @@ from torch import Tensor
 from .. import console, hardware
 from ..data import Batch, Split
 from . import norms
+from .loss import loss_of
 from .step import Outcome, Step, is_bad
 
 Cause = Literal["hardware", "precision", "learning rate"]
@@ -85,12 +86,11 @@ def _replay(step: Step, batches: Sequence[Batch], precision: str, ceiling: float
         for batch in batches:
             with hardware.autocast(step.device, precision):
                 outputs = model(batch.inputs(step.device))
-            loss = step.loss(outputs, torch.from_numpy(batch.targets)).terms().sum()
+            _, height, width, _ = batch.images.shape
+            loss = loss_of(step.loss, outputs, batch.targets, (width, height)).terms().sum()
             losses.append(loss.item())
             if backward:  # which leaves `.grad` alone, and so starts no all-reduce
-                gradients = torch.autograd.grad(
-                    loss * len(batch.images) * step.world.size**2, step.optimizer.parameters
-                )
+                gradients = torch.autograd.grad(loss * len(batch.images) * step.world.size, step.optimizer.parameters)
                 finite &= math.isfinite(torch.nn.utils.get_total_norm(gradients))
     for hook in hooks:
         hook.remove()

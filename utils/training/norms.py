@@ -18,14 +18,23 @@ def statistics(model: nn.Module) -> list[Tensor]:
     return [buffer for norm in norms for buffer in (norm.running_mean, norm.running_var) if buffer is not None]
 
 
-def joined(vectors: list[Tensor]) -> Tensor:
+def joined(vectors: list[Tensor], device: torch.device) -> Tensor:
     """One copy of many vectors, made in a single operation."""
-    return torch.cat(vectors) if vectors else torch.zeros(0)
+    return torch.cat(vectors) if vectors else torch.zeros(0, device=device)
 
 
 def restore(vectors: list[Tensor], saved: Tensor) -> None:
-    for vector, part in zip(vectors, saved.split([len(vector) for vector in vectors]), strict=True):
-        vector.copy_(part)
+    if vectors:
+        torch._foreach_copy_(vectors, saved.split([len(vector) for vector in vectors]))
+
+
+def share_one_vector(model: nn.Module, device: torch.device) -> Tensor:
+    """Join a model's statistics, and make them views of the result."""
+    vectors = statistics(model)
+    whole = joined(vectors, device)
+    for vector, part in zip(vectors, whole.split([len(vector) for vector in vectors]), strict=True):
+        vector.data = part
+    return whole
 
 
 @contextmanager

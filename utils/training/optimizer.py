@@ -1,113 +1,143 @@
-"""The optimizers and their parameter groups."""
+"""SGD, Adam, AdamW and Muon, each fused over one vector of weights.
 
-import functools
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from typing import Any
+torch's fused optimizers take the momentum as a Python number, which a graph would freeze while the warm-up changes it.
+Here every scheduled value is a tensor, and an update is a few operators however many layers there are.
+"""
+
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from .recipe import Rates, Recipe
+from . import flat
+from .muon import Muon, matrix_shape
 
-# Of x, x^3 and x^5. Each is the minimax fit to 1 on the range that the one before leaves, so together they take every
-# singular value from 0.01 to 1 into 0.72 to 1.28.
-_QUINTICS = (8.0179, -22.9434, 16.6130), (3.6279, -2.6894, 0.5246), (2.6665, -1.9655, 0.4445)
+Role = Literal["biases", "kernels", "norms", "hidden"]  # only kernels decay; Muon takes the hidden ones
+_BETA2, _EPSILON = 0.999, 1e-8  # Adam's
+
+
+class _Group(NamedTuple):
+    """The part of each of the optimizer's vectors that belongs to one role."""
+
+    weights: Tensor
+    gradient: Tensor
+    momentum: Tensor
+    variance: Tensor
 
 
 class Optimizer:
-    """Biases, kernels and norm weights are three groups, and only kernels decay. Muon takes the hidden kernels."""
+    """It moves the model's trainable parameters into `weights`, and their gradients into `gradient`."""
 
-    def __init__(self, model: nn.Module, recipe: Recipe, outer_kernels: Sequence[Tensor]) -> None:
-        self.weight_decay, name = recipe.weight_decay, recipe.hyp.optimizer
-        outer = set(map(id, outer_kernels))
-        roles: dict[str, list[Tensor]] = {"biases": [], "kernels": [], "norms": [], "hidden": []}
-        for key, parameter in model.named_parameters():
-            hidden = name == "Muon" and parameter.ndim > 1 and parameter.shape[1] > 1 and id(parameter) not in outer
-            role = "kernels" if parameter.ndim > 1 else "biases" if key.endswith("bias") else "norms"
-            if parameter.requires_grad:
-                roles["hidden" if hidden else role].append(parameter)
-        *groups, hidden_group = ({"params": parameters, "role": role} for role, parameters in roles.items())
+    def __init__(self, model: nn.Module, name: str, weight_decay: float, outer_kernels: Sequence[Tensor]) -> None:
+        self.name, self.weight_decay = name, weight_decay
+        named = dict(model.named_parameters())
+        self._roles = _names_by_role(model, name == "Muon", outer_kernels)
+        layout = dict(self._roles)
+        layout["hidden"] = sorted(layout["hidden"], key=lambda key: matrix_shape(named[key]))
+        self.names = [key for keys in layout.values() for key in keys]
+        self.parameters = [named[key] for key in self.names]
+        device = self.parameters[0].device
 
-        self.parts: list[torch.optim.Optimizer]
-        if name == "SGD":
-            self.parts = [torch.optim.SGD(groups, momentum=0.9, nesterov=True, foreach=True)]
-        else:
-            self.parts = [(torch.optim.Adam if name == "Adam" else torch.optim.AdamW)(groups, foreach=True)]
-        if roles["hidden"]:
-            self.parts.append(Muon([hidden_group]))
-        self.parameters = [parameter for parameters in roles.values() for parameter in parameters]
+        sizes = [sum(flat.room(named[key]) for key in keys) for keys in layout.values()]
+        self.weights = flat.flatten(self.parameters, device)
+        self.gradient = torch.zeros_like(self.weights)
+        self.momentum = torch.zeros_like(self.weights)
+        self._adam_count = 0 if name == "SGD" else len(self.names) - len(layout["hidden"])
+        self.variance = torch.zeros(sum(map(flat.room, self.parameters[: self._adam_count])), device=device)
+        self.steps = torch.zeros((), device=device)
+        for parameter, gradient in zip(self.parameters, flat.views(self.gradient, self.parameters), strict=True):
+            parameter.grad = gradient
 
-    def step(self, rates: Rates) -> None:
-        for part in self.parts:
-            for group in part.param_groups:
-                group["lr"] = rates.biases if group["role"] == "biases" else rates.weights
-                group["weight_decay"] = self.weight_decay if group["role"] in ("kernels", "hidden") else 0.0
-                group.update({"betas": (rates.momentum, 0.999)} if "betas" in group else {"momentum": rates.momentum})
-            part.step()
+        self._groups: dict[Role, _Group] = {}
+        start = 0
+        for role, size in zip(layout, sizes, strict=True):
+            vectors = self.weights, self.gradient, self.momentum, self.variance
+            self._groups[role] = _Group(*(vector[start : start + size] for vector in vectors))
+            start += size
+        hidden = self._groups["hidden"]
+        self._muon = Muon([named[key] for key in layout["hidden"]], hidden.weights, hidden.gradient, hidden.momentum)
 
-    def zero_grad(self) -> None:
-        for part in self.parts:
-            part.zero_grad()
+    @property
+    def tensors(self) -> list[Tensor]:
+        """All that a step changes."""
+        return [self.weights, self.momentum, self.variance, self.steps]
+
+    def step(self, weight_rate: Tensor, bias_rate: Tensor, beta: Tensor) -> None:
+        """Descend along `gradient`. `beta` is the momentum, or Adam's first beta."""
+        self.steps += 1
+        for role, group in self._groups.items():
+            if not group.weights.numel():
+                continue
+            rate = bias_rate if role == "biases" else weight_rate
+            gradient = group.gradient
+            if role in ("kernels", "hidden") and self.name in ("SGD", "Adam"):
+                gradient = gradient.add(group.weights, alpha=self.weight_decay)
+            elif role in ("kernels", "hidden"):
+                group.weights.mul_(1 - rate * self.weight_decay)
+
+            if role == "hidden":
+                self._muon.step(rate, beta)
+            elif self.name == "SGD":
+                self._nesterov(group, gradient, rate, beta)
+            else:
+                self._adam(group, gradient, rate, beta)
+
+    @staticmethod
+    def _nesterov(group: _Group, gradient: Tensor, rate: Tensor, beta: Tensor) -> None:
+        torch.addcmul(gradient, group.momentum, beta, out=group.momentum)
+        group.weights.addcmul_(torch.addcmul(gradient, group.momentum, beta), rate, value=-1)
+
+    def _adam(self, group: _Group, gradient: Tensor, rate: Tensor, beta: Tensor) -> None:
+        group.momentum.lerp_(gradient, 1 - beta)
+        group.variance.mul_(_BETA2).addcmul_(gradient, gradient, value=1 - _BETA2)
+        deviation = (group.variance / (1 - _BETA2**self.steps)).sqrt_().add_(_EPSILON)
+        group.weights.addcmul_(group.momentum / deviation, rate / (1 - beta**self.steps), value=-1)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"parts": [part.state_dict() for part in self.parts]}
+        """The moments by the name of their parameter, as views of the vectors."""
+        with_variance = self.parameters[: self._adam_count]
+        return {
+            "steps": self.steps,
+            "momentum": dict(zip(self.names, flat.views(self.momentum, self.parameters), strict=True)),
+            "variance": dict(zip(self.names, flat.views(self.variance, with_variance), strict=False)),
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for part, saved in zip(self.parts, state["parts"], strict=True):
-            part.load_state_dict(saved)
+        """Copy a state into the vectors, which a graph may hold."""
+        if "parts" in state:
+            state = self._from_format_1(state["parts"])
+        own = self.state_dict()
+        self.steps.copy_(state["steps"])
+        for moment in ("momentum", "variance"):
+            for key, view in own[moment].items():
+                view.copy_(state[moment].get(key, torch.zeros(())))
+
+    def _from_format_1(self, parts: list[dict[str, Any]]) -> dict[str, Any]:
+        """Format 1 has the states of torch's optimizers, which number their parameters and are empty before a step."""
+        plain = [key for role, keys in self._roles.items() if role != "hidden" for key in keys]
+        state: dict[str, Any] = {"steps": torch.zeros(()), "momentum": {}, "variance": {}}
+        moments = {"momentum_buffer": "momentum", "exp_avg": "momentum", "velocity": "momentum"}
+        moments["exp_avg_sq"] = "variance"
+        for keys, part in zip((plain, self._roles["hidden"]), parts, strict=False):
+            for number, saved in part["state"].items():
+                state["steps"] = saved.get("step", state["steps"])
+                for old in moments.keys() & saved.keys():
+                    state[moments[old]][keys[number]] = saved[old]
+        return state
 
 
-class Muon(torch.optim.Optimizer):
-    """Nesterov momentum, orthogonalised, and scaled to the size of AdamW's updates so that both share one rate.
-
-    torch's own takes matrices only, one at a time, and always in bf16, which most CPUs have to emulate.
-    """
-
-    def __init__(self, groups: Iterable[dict[str, Any]]) -> None:
-        super().__init__(groups, {"lr": 0.0, "momentum": 0.9, "weight_decay": 0.0})
-
-    @torch.no_grad()
-    def step(self, closure: None = None) -> None:  # type: ignore[override]
-        for group in self.param_groups:
-            kernels = group["params"]
-            for kernel in kernels:
-                if not self.state[kernel]:
-                    self.state[kernel]["velocity"] = torch.zeros_like(kernel)
-            gradients = [kernel.grad for kernel in kernels]
-            velocities = [self.state[kernel]["velocity"] for kernel in kernels]
-            torch._foreach_lerp_(velocities, gradients, 1 - group["momentum"])
-            updates = torch._foreach_lerp(gradients, velocities, group["momentum"])
-            torch._foreach_mul_(kernels, 1 - group["lr"] * group["weight_decay"])
-
-            alike = defaultdict(list)
-            for kernel, update in zip(kernels, updates, strict=True):
-                matrix = update.permute(0, 2, 3, 1).flatten(1)  # a view, when channels are last
-                alike[kernel.shape].append((kernel, matrix))
-            for (outputs, inputs, rows, columns), pairs in alike.items():
-                matrices = orthogonalise(torch.stack([update for _, update in pairs]))
-                steps = matrices.reshape(-1, outputs, rows, columns, inputs).permute(0, 1, 4, 2, 3).unbind()
-                torch._foreach_add_(
-                    [kernel for kernel, _ in pairs], steps, alpha=-group["lr"] * 0.2 * max(matrices.shape[1:]) ** 0.5
-                )
-
-
-def orthogonalise(matrices: Tensor) -> Tensor:
-    """Nearly the closest orthogonal matrix to each of a (batch, rows, columns) tensor.
-
-    Each round multiplies by a polynomial in the Gram matrix. So the rounds run on that small square alone, and the
-    long side is touched twice in all, which halves the work. It needs fp32.
-    """
-    tall = matrices.shape[1] > matrices.shape[2]
-    x: Tensor = matrices.mT if tall else matrices
-    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
-    gram = x @ x.mT
-    bound = gram.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)  # on the largest singular value, squared
-    gram /= bound
-    factors: list[Tensor] = []
-    for a, b, c in _QUINTICS:
-        gram = factors[-1] @ gram @ factors[-1] if factors else gram
-        factors.append(torch.baddbmm(gram, gram, gram, beta=b, alpha=c))
-        factors[-1].diagonal(dim1=1, dim2=2).add_(a)
-    x = functools.reduce(torch.bmm, reversed(factors)).mul_(bound.rsqrt()) @ x
-    return x.mT if tall else x
+def _names_by_role(model: nn.Module, has_muon: bool, outer_kernels: Sequence[Tensor]) -> dict[Role, list[str]]:
+    """The trainable parameters. A depthwise kernel is no matrix, and Muon leaves it to AdamW as it does outer ones."""
+    outer = set(map(id, outer_kernels))
+    roles: dict[Role, list[str]] = {"biases": [], "kernels": [], "norms": [], "hidden": []}
+    for key, parameter in model.named_parameters():
+        if not parameter.requires_grad:
+            continue
+        if parameter.ndim < 2:
+            roles["biases" if key.endswith("bias") else "norms"].append(key)
+        elif has_muon and parameter.shape[1] > 1 and id(parameter) not in outer:
+            roles["hidden"].append(key)
+        else:
+            roles["kernels"].append(key)
+    return roles

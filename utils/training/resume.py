@@ -181,7 +181,7 @@ def adapt(
     differing = [key for key in ("world size", "thread count") if then[key] != now[key]]
     differing += [
         options.flag(key)
-        for key in ("batch_size", "amp", "sync_bn", "device", "compile")
+        for key in ("batch_size", "amp", "sync_bn", "device", "compile", "graphs")
         if getattr(before, key) != getattr(config, key)
     ]
     if differing:

@@ -1,11 +1,11 @@
-"""A run's folder. Every rank has this object, and only rank 0's writes."""
+"""A run's folder. Every rank has this object, and only rank 0's writes: in order, while training goes on."""
 
 import dataclasses
 import functools
 import platform
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec
 
@@ -21,6 +21,7 @@ from ..hyp import Hyp, as_options, write_hyp
 from ..report import tables
 from . import checkpoint, resume
 from .progress import Row
+from .writer import BackgroundWriter
 
 P = ParamSpec("P")
 _LOCK_WAIT_SECONDS = 3  # for the workers of a killed run to notice
@@ -45,6 +46,7 @@ class RunFolder:
         self._saved_at = time.monotonic()
         self._period = options.environment("BOXWRIGHT_CHECKPOINT_MINUTES", 30) * 60
         self._setup: dict[str, Any] = {}
+        self.writer = BackgroundWriter()
 
     @property
     def seconds(self) -> float:
@@ -70,6 +72,7 @@ class RunFolder:
         return {**self.saved["training"]["state"], "ema": self.saved["model"]}
 
     def read_best(self) -> dict[str, Any]:
+        self.writer.wait()
         return checkpoint.load(self.best if self.best.exists() else self.last)
 
     @_on_main
@@ -104,12 +107,20 @@ class RunFolder:
 
     @_on_main
     def set_status(self, state: str, reason: str = "", epoch: int | None = None) -> None:
-        self.started, self.epoch = True, self.epoch if epoch is None else epoch
-        files.write_json(self.path / "status.json", {"state": state, "epoch": self.epoch, "reason": reason})
+        self.started = True
+        if epoch is not None:
+            self.epoch = epoch
+        self.writer.submit(functools.partial(self._write_status, state, self.epoch, reason))
+
+    def _write_status(self, state: str, epoch: int, reason: str) -> None:
+        files.write_json(self.path / "status.json", {"state": state, "epoch": epoch, "reason": reason})
 
     @_on_main
     def save_weights(self, name: str, description: dict[str, Any], weights: dict[str, Any], epoch: int) -> None:
-        checkpoint.save(self.best.with_name(name), {**description, "epoch": epoch, "model": weights})
+        self._save(self.best.with_name(name), {**description, "epoch": epoch, "model": weights})
+
+    def _save(self, path: Path, content: dict[str, Any]) -> None:
+        self.writer.submit(functools.partial(checkpoint.save, path, checkpoint.host_copy(content)))
 
     @_on_main
     def save_last(self, description: dict[str, Any], state: dict[str, Any]) -> None:
@@ -120,14 +131,15 @@ class RunFolder:
             "state": {name: part for name, part in state.items() if name != "ema"},
         }
         self.epoch = state["progress"]["epoch"]
-        checkpoint.save(
-            self.last, {**description, "epoch": self.epoch - 1, "model": state["ema"], "training": training}
-        )
+        self._save(self.last, {**description, "epoch": self.epoch - 1, "model": state["ema"], "training": training})
         self.write_results(state["progress"]["rows"])
 
     @_on_main
     def write_results(self, rows: list[Row]) -> None:
         self._saved_at = time.monotonic()
+        self.writer.submit(functools.partial(self._write_results, list(rows)))
+
+    def _write_results(self, rows: list[Row]) -> None:
         if rows:
             tables.refresh_csv(self.path / "results.csv", list(rows[0]), (row.values() for row in rows))
         else:
@@ -142,7 +154,7 @@ class RunFolder:
             (self.path / ".lock").unlink(missing_ok=True)
             self.path.rmdir()
         else:
-            self.set_status(failure.state, str(failure))
+            self._write_status(failure.state, self.epoch, str(failure))
 
 
 def _environment(devices: list[torch.device], world: World) -> dict[str, Any]:
@@ -186,5 +198,7 @@ def open_run(config: TrainOptions, world: World) -> Iterator[RunFolder]:
         path, saved = world.decide(take)
         run = RunFolder(path, world, saved)
         world.on_failure.append(run._fail)
-        yield run
+        with closing(run.writer):  # an exit of any kind waits for what is being written
+            yield run
+            run.writer.wait()
         world.on_failure.remove(run._fail)

@@ -1,38 +1,24 @@
-"""One optimizer step."""
+"""One optimizer step. The host plans it and reads its result once, and the device computes it in a few fixed shapes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..data import Batch
 from ..dist import World
 from . import norms
+from .ema import Ema
+from .graphs import Graphs
+from .loss import LossSums
 from .network import Network
 from .optimizer import Optimizer
 from .recipe import Rates
-
-# The scaler has no floor of its own. Overflow at this scale is not the scale's doing.
-_LOWEST_SCALE = 1.0
-
-
-class LossSums(NamedTuple):
-    """Both are (terms, parts). A term is the sum over its parts of sum / normaliser, with its gain applied."""
-
-    sums: Tensor
-    normalisers: Tensor
-
-    def terms(self) -> Tensor:
-        return (self.sums / self.normalisers.clamp(min=1)).sum(1)
-
-
-class Loss(Protocol):
-    gains: dict[str, float]  # by the name of each term
-
-    def __call__(self, outputs: Sequence[Tensor], targets: Tensor) -> LossSums: ...
+from .scaler import Scaler
 
 
 @dataclass(frozen=True)
@@ -51,6 +37,21 @@ class Outcome:
         return sum(self.terms)
 
 
+class _Totals(NamedTuple):
+    """Sums over a step's batches, as parts of one vector: tensors on the device, and numbers once it is read."""
+
+    target_count: Any  # over all ranks
+    own_loss: Any
+    own_gradient: Any  # the sum of this rank's gradient, which shows whether it is finite
+    gradient_norm: Any
+    terms: Any  # over all ranks
+
+    @classmethod
+    def within(cls, vector: Any) -> "_Totals":
+        scalars = len(cls._fields) - 1
+        return cls._make([*vector[:scalars], vector[scalars:]])
+
+
 def is_bad(loss: float, ceiling: float) -> bool:
     return not math.isfinite(loss) or loss > ceiling
 
@@ -59,22 +60,29 @@ class Step:
     def __init__(
         self,
         network: Network,
-        loss: Loss,
         optimizer: Optimizer,
-        world: World,
-        device: torch.device,
-        precision: str,
+        ema: Ema[Any],
+        scaler: Scaler,
+        graphs: Graphs,
         clip_norm: float,
     ) -> None:
-        self.network, self.loss, self.optimizer, self.world, self.device = network, loss, optimizer, world, device
-        self.clip_norm = clip_norm
-        self.use_precision(precision)
-        self.zeroed = torch.zeros((), dtype=torch.int64, device=device)
+        self.network, self.optimizer, self.ema, self.scaler, self.graphs = network, optimizer, ema, scaler, graphs
+        self.loss, self.clip_norm = network.loss, clip_norm
+        self.world: World = graphs.world
+        self.device = graphs.device
+        self.zeroed = torch.zeros((), dtype=torch.int64, device=self.device)  # by --nan-to-zero
         self._statistics = norms.statistics(network.model)
+        self._buffers = list(network.model.buffers())
+        self._vector = torch.zeros(len(_Totals._fields) - 1 + len(self.loss.gains), device=self.device)
+        self._totals = _Totals.within(self._vector)
+
+    @property
+    def precision(self) -> str:
+        return self.scaler.precision
 
     def use_precision(self, precision: str) -> None:
-        self.precision = precision
-        self.scaler = torch.amp.GradScaler(self.device.type, enabled=precision == "fp16")
+        self.scaler.use_precision(precision)
+        self.graphs.clear()
 
     def zero_nans(self) -> None:
         """Replace NaN in every gradient by zero, and count them. Infinity stays, or the scaler would never back off."""
@@ -87,61 +95,90 @@ class Step:
         for parameter in self.optimizer.parameters:
             parameter.register_hook(hook)
 
-    def __call__(self, batches: Sequence[Batch], rates: Rates, ceiling: float = math.inf) -> Outcome:
+    # The host's part.
+
+    def __call__(self, batches: Sequence[Batch], rates: Rates, ema_decay: float, ceiling: float = math.inf) -> Outcome:
         """Learn from some batches, unless the loss or the gradient is not finite or the loss is above `ceiling`."""
-        scaler, statistics = self.scaler, norms.joined(self._statistics)
-        self.optimizer.zero_grad()
-        self.network.own_gradients.clear()
-        reports = []
-        for batch in batches:
-            with self.network.accumulating(batch is not batches[-1]):
-                loss, report = self._forward(batch)
-                scaler.scale(loss).backward()
-            reports.append(report)
-        for part in self.optimizer.parts:
-            scaler.unscale_(part)
-        norm = torch.nn.utils.clip_grad_norm_(
-            self.optimizer.parameters, self.clip_norm or math.inf, foreach=self.device.type != "mps"
-        )
+        statistics = norms.joined(self._statistics, self.device)
+        totals = self._find_gradient(batches)
+        terms = [total / len(batches) for total in totals.terms]
+        has_targets = totals.target_count > 0
+        if not has_targets:
+            ceiling = math.inf
 
-        # The one moment at which the host waits for the device.
-        *terms, targets, own_loss, gradient_norm = torch.cat([torch.stack(reports).mean(0), norm[None]]).tolist()
-        ceiling = ceiling if targets else math.inf
-        sane = not is_bad(sum(terms), ceiling)
-        applied = sane and math.isfinite(gradient_norm)
-        overflow = sane and not applied and scaler.get_scale() > _LOWEST_SCALE
-        if applied:
-            self.optimizer.step(rates)
-        else:
-            norms.restore(self._statistics, statistics)
-        scaler.update(None if applied or overflow else scaler.get_scale())
+        loss_is_sane = not is_bad(sum(terms), ceiling)
+        if loss_is_sane and math.isfinite(totals.gradient_norm):
+            schedule = _tensor([rates.weights, rates.biases, rates.momentum, 1 - ema_decay])
+            self.graphs.run(self._update, [schedule], changed=[*self.optimizer.tensors, *self.ema.tensors])
+            self.scaler.count_good_step()
+            return Outcome(terms, totals.gradient_norm, has_targets, applied=True, overflow=False, own_fault=False)
 
-        # A bad loss spoils every rank's gradients, so those point to a rank only when the loss is sane.
-        own_gradients = [] if applied or not sane else self.network.own_gradients or [norm]
-        own_fault = not applied and (is_bad(own_loss, ceiling) or not all(map(math.isfinite, own_gradients)))
-        return Outcome(terms, gradient_norm, targets > 0, applied, overflow, own_fault)
+        norms.restore(self._statistics, statistics)
+        overflow = loss_is_sane and self.scaler.back_off()
+        # A bad loss spoils every rank's gradient, so that points to a rank only when the loss is sane.
+        own_gradient_is_bad = loss_is_sane and not math.isfinite(totals.own_gradient)
+        own_fault = is_bad(totals.own_loss / len(batches), ceiling) or own_gradient_is_bad
+        return Outcome(terms, totals.gradient_norm, has_targets, applied=False, overflow=overflow, own_fault=own_fault)
 
-    def _forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """This rank's part of the loss, and a report: the terms over all ranks, their targets, and this rank's loss."""
-        outputs = self.network.forward(batch.inputs(self.device), self.precision)
-        sums, normalisers = self.loss(outputs, torch.from_numpy(batch.targets))
+    def _find_gradient(self, batches: Sequence[Batch]) -> _Totals:
+        """Leave the batches' clipped gradient in the optimizer."""
+        gradient, scale = self.optimizer.gradient, _tensor(self.scaler.scale)
+        gradient.zero_()
+        self._vector.zero_()
+        for number, batch in enumerate(batches, 1):
+            inputs = [scale, _tensor(len(batch.targets)), *self.inputs(batch)]
+            with self.network.accumulating(more_to_come=number < len(batches)):
+                self.graphs.run(self._accumulate, inputs, changed=[gradient, self._vector, self.zeroed, *self._buffers])
+        self.graphs.run(self._clip, [scale], changed=[gradient, self._vector])
+        return _Totals.within(self._vector.tolist())  # the one moment at which the host waits for the device
+
+    def inputs(self, batch: Batch) -> list[Tensor]:
+        """A batch as the tensors that the network and the loss take: images, colour factors and padded targets."""
+        count, height, width, _ = batch.images.shape
+        colour_factors = _tensor(np.empty((count, 0)) if batch.gains is None else batch.gains)
+        return [batch.images, colour_factors, *self.loss.plan(batch.targets, (width, height), self.device)]
+
+    # The device's part: functions of tensors, as `Graphs` describes them.
+
+    def _accumulate(
+        self, scale: Tensor, target_count: Tensor, images: Tensor, colour_factors: Tensor, *targets: Tensor
+    ) -> Iterator[Tensor]:
+        """Add one batch's scaled gradient and its losses to the step's."""
+        own = self.network.loss_sums(images, colour_factors, targets, self.precision)
         # One infinite activation can ruin BatchNorm's statistics and leave the loss finite. This makes it NaN.
-        checked = sums.detach() + (norms.joined(self._statistics) * 0).sum()
-        pooled = self.world.sum(torch.stack([checked, normalisers, torch.full_like(checked, len(batch.targets))]))
-        own = LossSums(sums, pooled[1]).terms().sum()
-        report = torch.cat(
-            [
-                LossSums(pooled[0], pooled[1]).terms(),
-                pooled[2, 0, :1],
-                LossSums(checked, normalisers).terms().sum()[None],
-            ]
-        )
-        # The loss is the mean over the global batch times its size, and DDP divides by the number of ranks.
-        return own * (len(batch.images) * self.world.size**2), report
+        nan_if_ruined = (norms.joined(self._statistics, self.device) * 0).sum()
+        checked = pooled = LossSums(own.sums.detach() + nan_if_ruined, own.normalisers)
+        if self.world.size > 1:
+            packed = torch.stack([*checked, target_count.expand_as(checked.sums)])
+            yield packed
+            sums, normalisers, target_counts = packed
+            pooled, target_count = LossSums(sums, normalisers), target_counts.max()
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"precision": self.precision, "scaler": self.scaler.state_dict()}
+        # This rank's part of the mean loss over the global batch, times the size of that batch.
+        loss = LossSums(own.sums, pooled.normalisers).terms().sum() * (len(images) * self.world.size)
+        (loss * scale).backward()
+        self._totals.terms.add_(pooled.terms())
+        self._totals.own_loss.add_(checked.terms().sum())
+        self._totals.target_count.add_(target_count)
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state["precision"] == self.precision and state["scaler"]:
-            self.scaler.load_state_dict(state["scaler"])
+    def _clip(self, scale: Tensor) -> Iterator[Tensor]:
+        """Sum the gradient over the ranks, unless DDP has done so, and then unscale and clip it."""
+        gradient = self.optimizer.gradient
+        if self.network.is_distributed:
+            self._totals.own_gradient.copy_(self.network.take_own_gradient_sum())
+        elif self.world.size > 1:
+            self._totals.own_gradient.copy_(gradient.sum())
+            yield gradient
+        norm = gradient.dot(gradient).sqrt() / scale
+        self._totals.gradient_norm.copy_(norm)
+        clipping = (self.clip_norm / (norm + 1e-6)).clamp(max=1) if self.clip_norm else 1
+        gradient.mul_(clipping / scale)
+
+    def _update(self, schedule: Tensor) -> None:
+        weight_rate, bias_rate, momentum, ema_share = schedule
+        self.optimizer.step(weight_rate, bias_rate, momentum)
+        self.ema.update(ema_share)
+
+
+def _tensor(values: Any) -> Tensor:
+    return torch.from_numpy(np.asarray(values, np.float32))

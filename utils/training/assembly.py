@@ -1,0 +1,28 @@
+"""Putting a step together from a model and its loss."""
+
+from torch import nn
+
+from . import checkpoint
+from .ema import Ema
+from .graphs import Choice, Graphs
+from .loss import Loss
+from .network import Execution, build_network
+from .optimizer import Optimizer
+from .recipe import Recipe
+from .scaler import Scaler
+from .state import TrainingState
+from .step import Step
+
+
+def build_step(
+    model: nn.Module, loss: Loss, recipe: Recipe, execution: Execution, choice: Choice, precision: str
+) -> tuple[TrainingState, Step]:
+    """The state that training starts from, and the step that changes it. The model must be on its device."""
+    world = execution.world
+    if world.size > 1:  # a node may have another file under the name of --weights
+        model.load_state_dict(world.decide(lambda: checkpoint.host_copy(model.state_dict())))
+    optimizer = Optimizer(model, recipe.hyp.optimizer, recipe.weight_decay, model.outer_kernels())  # type: ignore[operator]
+    state = TrainingState(model, Ema(model, optimizer), optimizer, Scaler(precision))
+    network = build_network(model, loss, execution, replayed=choice.enabled)
+    graphs = Graphs(execution.devices[0], world, choice.enabled, choice.required)
+    return state, Step(network, optimizer, state.ema, state.scaler, graphs, recipe.hyp.clip_norm)

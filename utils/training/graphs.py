@@ -1,0 +1,189 @@
+"""Running the device's part of a step: eagerly, or as CUDA graphs, which start all of its kernels with one call.
+
+A device function takes tensors and returns nothing. It leaves its results in tensors that outlive it, reads nothing
+back, and has no shape that depends on a value. Where it needs a tensor summed over the ranks, it yields that tensor.
+The stages between yields become separate graphs, so no collective is captured, and each rank captures when it must.
+"""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import console
+from ..dist import World
+from ..errors import Failure, InputError
+
+DeviceFunction = Callable[..., Iterator[Tensor] | None]
+Request = Literal["auto", "on", "off"]
+
+DEVICE_TYPES = {"cuda"}  # that can replay a graph
+PROVEN_ON_A_GPU = False  # `auto` means off until `make gpu` has passed on one
+MOST_GRAPHS = 24  # further shapes are rare ones, and run eagerly
+# A replay may differ from the eager call by these shares of what the call changed, and of the values themselves:
+# kernels that sum with atomics do not repeat exactly.
+_CHANGE_TOLERANCE, _VALUE_TOLERANCE = 0.02, 1e-6
+
+
+class Choice(NamedTuple):
+    enabled: bool
+    required: bool  # a graph that cannot be trusted ends the run, instead of leaving it to eager steps
+    description: str  # for the start-up table
+
+
+def choose(request: Request, device: torch.device, obstacle: str, drawback: str = "") -> Choice:
+    """What --graphs means for a run. An `obstacle` rules graphs out, and a `drawback` only keeps `auto` from them."""
+    if device.type not in DEVICE_TYPES:
+        obstacle = f"they need a CUDA GPU, and this run is on {device.type}"
+    if request == "on" and obstacle:
+        raise InputError(f"--graphs on cannot apply: {obstacle}", "Use --graphs auto or off.")
+    unproven = "" if PROVEN_ON_A_GPU else "they have not been proven on a GPU yet; --graphs on tries them"
+    reason = {"on": "", "auto": obstacle or drawback or unproven, "off": "as asked"}[request]
+    return Choice(not reason, request == "on", f"off: {reason}" if reason else "on: each step is replayed")
+
+
+class _Stage(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    to_sum: Tensor | None  # over the ranks, before the next stage
+
+
+class _Recording(NamedTuple):
+    inputs: list[Tensor]
+    stages: list[_Stage]
+
+
+class _Differs(Exception):
+    """A replay gave another result than the eager call."""
+
+
+class Graphs:
+    """One graph for each function and set of shapes, all in one memory pool.
+
+    They can share it in any order of replays, because nothing in the pool outlives a call.
+    """
+
+    def __init__(self, device: torch.device, world: World, enabled: bool = False, required: bool = False) -> None:
+        self.device, self.world, self.enabled, self.required = device, world, enabled, required
+        self.replays = 0
+        self.clear()
+
+    def clear(self) -> None:
+        """Drop every graph. They have frozen whatever is not a tensor, such as the precision."""
+        self._recordings: dict[Hashable, _Recording] = {}
+        self._inputs: dict[Hashable, Tensor] = {}  # that graphs read; all that have one shape of images share them
+        if self.enabled:
+            self._stream = torch.get_device_module(self.device).Stream(self.device)
+            self._pool = torch.cuda.graph_pool_handle()
+
+    def run(self, function: DeviceFunction, inputs: Sequence[Tensor], changed: Sequence[Tensor]) -> None:
+        """Call a device function on inputs from any device. `changed` is every tensor that it writes to."""
+        key = (function.__name__, *(tensor.shape for tensor in inputs))
+        if self.enabled and key not in self._recordings and len(self._recordings) < MOST_GRAPHS:
+            self._try_to_record(key, function, inputs, changed)
+        if key not in self._recordings:
+            is_cuda = self.device.type == "cuda"
+            for tensor in function(*(tensor.to(self.device, non_blocking=is_cuda) for tensor in inputs)) or ():
+                self.world.sum(tensor)
+            return
+        recording = self._recordings[key]
+        for held, tensor in zip(recording.inputs, inputs, strict=True):
+            held.copy_(tensor, non_blocking=True)
+        for stage in recording.stages:
+            stage.graph.replay()
+            if stage.to_sum is not None:
+                self.world.sum(stage.to_sum)
+        self.replays += 1
+
+    def _try_to_record(
+        self, key: Hashable, function: DeviceFunction, inputs: Sequence[Tensor], changed: Sequence[Tensor]
+    ) -> None:
+        held = [self._hold(function, position, tensor) for position, tensor in enumerate(inputs)]
+        try:
+            with self._on_side_stream():
+                stages = self._record_and_check(function, held, changed)
+        except (RuntimeError, _Differs) as error:
+            cause = str(error).strip().partition("\n")[0].rstrip(".")
+            if self.required:
+                raise Failure(f"the step cannot run as a CUDA graph: {cause}. Resume with --graphs off.") from None
+            console.warn_from_any_rank(f"the step cannot run as a CUDA graph, so training goes on eagerly: {cause}.")
+            self.enabled = False
+            self.clear()
+            return
+        if stages:
+            self._recordings[key] = _Recording(held, stages)
+
+    def _hold(self, function: DeviceFunction, position: int, tensor: Tensor) -> Tensor:
+        key = function.__name__, position, tensor.shape
+        if key not in self._inputs:
+            self._inputs[key] = torch.empty_like(tensor, device=self.device)
+        return self._inputs[key].copy_(tensor)
+
+    def _record_and_check(
+        self, function: DeviceFunction, inputs: list[Tensor], changed: Sequence[Tensor]
+    ) -> list[_Stage]:
+        """The function's stages, or none if these inputs overflow and so cannot show whether a replay is right.
+
+        It leaves no trace, and sums nothing over the ranks, since the others may not be capturing.
+        """
+        before = _on_host(changed)
+        with self._undone(changed, before):  # also the warm-up: cuDNN and the compiler choose their kernels
+            list(function(*inputs) or ())
+            expected = _on_host(changed)
+        if not all(tensor.isfinite().all() for tensor in expected):
+            return []
+        with self._undone(changed, before):
+            stages = self._capture(function, inputs)
+        with self._undone(changed, before):
+            for stage in stages:
+                stage.graph.replay()
+            replayed = _on_host(changed)
+        for old, wanted, found in zip(before, expected, replayed, strict=True):
+            allowed = _CHANGE_TOLERANCE * _size(wanted - old) + _VALUE_TOLERANCE * _size(wanted)
+            if not _size(found - wanted) <= allowed:
+                raise _Differs("its first replay differs from the eager step")
+        return stages
+
+    def _capture(self, function: DeviceFunction, inputs: list[Tensor]) -> list[_Stage]:
+        def steps() -> Iterator[Tensor]:
+            yield from function(*inputs) or ()
+
+        remaining, stages = steps(), list[_Stage]()
+        while not stages or stages[-1].to_sum is not None:
+            graph = torch.cuda.CUDAGraph()
+            # In the default mode, the thread that pins the loader's batches would break the capture.
+            with torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"):
+                to_sum = next(remaining, None)
+            stages.append(_Stage(graph, to_sum))
+        return stages
+
+    @contextmanager
+    def _undone(self, tensors: Sequence[Tensor], values: Sequence[Tensor]) -> Iterator[None]:
+        """Put back these tensors and the random generators, which dropout draws from."""
+        try:
+            with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
+                yield
+        finally:
+            for tensor, value in zip(tensors, values, strict=True):
+                tensor.copy_(value)
+
+    @contextmanager
+    def _on_side_stream(self) -> Iterator[None]:
+        """The default stream cannot be captured, and a warm-up must run where the capture will."""
+        streams = torch.get_device_module(self.device)
+        usual = streams.current_stream(self.device)
+        self._stream.wait_stream(usual)
+        try:
+            with streams.stream(self._stream):
+                yield
+        finally:
+            usual.wait_stream(self._stream)
+
+
+def _on_host(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [tensor.to("cpu", copy=True) for tensor in tensors]
+
+
+def _size(tensor: Tensor) -> float:
+    return float(torch.linalg.vector_norm(tensor.double()))
