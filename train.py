@@ -125,6 +125,7 @@ def assemble(
     execution = training.Execution(devices, world, config.sync_bn, config.compile, config.varying_shapes)
     graphs = execution.choose_graphs(config.graphs, model)
     state, step = training.build_step(model, models.build_loss(model, hyp), recipe, execution, graphs, precision)
+    stack.callback(step.graphs.clear)
     if config.nan_to_zero:
         step.zero_nans()
     guard = training.Guard(step, state, train_split, may_switch_precision=config.amp == "auto")

@@ -25,7 +25,7 @@ SKILLED |= {"mosaic": 0, "scale": 0.2, "cache": "ram", "channels_last": True, "d
 SKILLED_EPOCHS = 10
 # What the peer's defaults come to on these datasets, in our flags.
 ALIKE = {"batch": 16, "hyp": "hyp.scratch-low.yaml", "optimizer": "AdamW", "epochs": 4}
-LONG = {"epochs": 100, "imgsz": 96}
+SMALL = {"epochs": 30, "imgsz": 96}  # where the costs that do not shrink with the pixels show
 
 
 class Contest:
@@ -161,7 +161,7 @@ if __name__ == "__main__":
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--imgsz", type=int, default=320)
     parser.add_argument("--datasets", nargs="+", default=["bccd", "aquarium"], help="folders of ../shared/data")
-    parser.add_argument("--parts", nargs="+", default=["race", "epoch", "loader", "validation", "long"])
+    parser.add_argument("--parts", nargs="+", default=["race", "epoch", "loader", "validation", "small"])
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
     os.chdir(options.folder)
@@ -170,9 +170,9 @@ if __name__ == "__main__":
 
     races = {dataset: contest.race(dataset) for dataset in options.datasets if "race" in options.parts}
     runs = [row for dataset, race in races.items() for row in run_rows(dataset, race)]
-    if "long" in options.parts:
-        long = [contest.run(program, first, "long run", **LONG) for program in (contest.peer, contest.ours)]
-        runs += run_rows(f"{first}, {LONG['imgsz']} px", long)
+    if "small" in options.parts:
+        small = [contest.run(program, first, "small images", **SMALL) for program in (contest.peer, contest.ours)]
+        runs += run_rows(f"{first}, {SMALL['imgsz']} px", small)
     parts = {
         "epoch": contest.epoch_rows(first),
         "loader": contest.loader_rows(),

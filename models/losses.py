@@ -45,7 +45,7 @@ class AnchorLoss:
         truths = targets[:, None, None]
         place = (truths[..., 0].long() * rows + cells[..., 1].long()) * columns + cells[..., 0].long()
         slots = place * len(anchors) + torch.arange(len(anchors), device=raw.device)[:, None]
-        # Unlike indexing, index_select sums the gradients of a repeated slot in a fixed order.
+        # Unlike indexing, index_select sums the gradients of a repeated slot in a fixed order on a CPU.
         chosen = raw.index_select(0, slots.flatten()).view(*slots.shape, raw.shape[1]).float()
 
         boxes = utils.boxes.to_corners(head.decode_boxes(level, chosen, cells, anchors[:, None]))

@@ -34,8 +34,13 @@ def before_each_step(patch, action):
     patch(Step, "__call__", call)
 
 
-def send_signal(patch, at, name):
-    before_each_step(patch, lambda _step, number, _batches: number == at and os.kill(os.getpid(), signal.Signals[name]))
+def send_signal(patch, at, name, seconds=0):
+    def send(_step, number, _batches):
+        if number == at:
+            time.sleep(seconds)
+            os.kill(os.getpid(), signal.Signals[name])
+
+    before_each_step(patch, send)
 
 
 def kill_first_attempt(patch, at):

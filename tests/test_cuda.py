@@ -65,6 +65,7 @@ def test_replayed_steps_follow_eager_ones(cfg, precision, optimizer):
     losses = {}
     for graphs in ("off", "on"):
         step, _ = make_step(precision, cfg, graphs, DEVICE, optimizer=optimizer)
+        step.scaler.scale = min(step.scaler.scale, 128)  # or one borderline overflow could set the two apart
         batches = [make_batch(seed, boxes) for seed, boxes in enumerate([1, 300, 0, 5] * 4)]
         rates = [RATES._replace(weights=0.0002 * number) for number in range(len(batches))]
         losses[graphs] = [step([batch], rate, 0.5).loss for batch, rate in zip(batches, rates, strict=True)]

@@ -76,6 +76,18 @@ def test_muon_is_close_to_torchs_on_kernels_and_linear_layers():
         assert (layer.weight.flatten(1) - matrix).norm() < 0.35 * (matrix - start).norm()
 
 
+def test_muon_in_blocks_is_muon_on_layers_of_that_size():
+    torch.manual_seed(0)
+    whole = nn.Sequential(nn.Linear(48, 64, bias=False), nn.Linear(48, 16, bias=False))
+    pieces = nn.Sequential(*(nn.Linear(48, 16, bias=False) for _ in range(5)))
+    blocked, plain = Optimizer(whole, "Muon", 0.1, [], muon_rows=16), Optimizer(pieces, "Muon", 0.1, [])
+    plain.weights.copy_(blocked.weights)
+    plain.gradient.copy_(blocked.gradient.normal_())
+    step(blocked)
+    step(plain)
+    torch.testing.assert_close(*(torch.cat([layer.weight for layer in model]) for model in (whole, pieces)))
+
+
 @pytest.mark.parametrize(("rows", "columns", "scale"), [(32, 96, 1), (32, 200, 1e-5), (32, 32, 1e4)])
 def test_whitening_keeps_the_singular_vectors_and_evens_their_values(rows, columns, scale):
     torch.manual_seed(0)

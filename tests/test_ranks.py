@@ -42,7 +42,7 @@ def recorded(name, ranks):
 
 @pytest.mark.parametrize(("cfg", "also"), [(HEADS[0], []), (HEADS[1], []), (HEADS[0], ["large_model"])])
 def test_one_two_and_three_ranks_compute_the_same(tiny, cfg, also):
-    """Val has 4 images, which on three ranks are two batches, so one rank gets none."""
+    """Val has 4 images, which on three ranks are one batch, so two ranks get none."""
     options = tiny | {
         "data": write_tiny_dataset(Path("set"), val=4),
         "cfg": cfg,
@@ -65,7 +65,7 @@ def test_one_two_and_three_ranks_compute_the_same(tiny, cfg, also):
 
 
 def test_ranks_find_the_same_map_for_the_same_weights(trained):
-    for ranks, batch in ((2, 4), (3, 9)):  # 6 images in batches of 3 leave the third rank none
+    for ranks, batch in ((2, 2), (3, 6)):  # 6 images in batches of 4 leave the third rank none
         shutil.copytree(trained, f"of{ranks}")
         Path(f"of{ranks}/metrics.json").unlink()
         on_ranks(ranks, resume=f"of{ranks}", batch_size=batch, noplots=True)

@@ -70,7 +70,7 @@ def test_a_signal_does_not_wait_for_validation(options, uninterrupted, monkeypat
     with monkeypatch.context() as patch, pytest.raises(utils.errors.Interrupted):
         patch.setattr(utils.evaluation.Scorer, "add", add)
         train.run(**options | {"batch_size": 2}, name="short")
-    assert len(scored) == 2 and last("runs/train/short")["training"]["state"]["progress"]["position"] == 24
+    assert len(scored) == 4 and last("runs/train/short")["training"]["state"]["progress"]["position"] == 24
     assert_same_run(train.run(resume="runs/train/short"), train.run(**options | {"batch_size": 2}))
 
 
@@ -91,7 +91,7 @@ def test_dropout_resumes_exactly(tiny):
 
 
 def test_sigkill_between_periodic_checkpoints(options, uninterrupted):
-    environment = fault(kind="send_signal", at=3, name="SIGKILL") | {"BOXWRIGHT_CHECKPOINT_MINUTES": "0"}
+    environment = fault(kind="send_signal", at=3, name="SIGKILL", seconds=2) | {"BOXWRIGHT_CHECKPOINT_MINUTES": "0"}
     command("faults.py", -signal.SIGKILL, env=environment, **options, workers=1)
     assert last(RUN)["training"]["state"]["progress"]["position"] > 0
     (RUN / "results.csv").write_text("torn")

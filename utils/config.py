@@ -39,7 +39,10 @@ class TrainOptions:
         None, "long side of the images, in pixels: 640, or 128 on the demo set", "Data", fixed=True, **_IMAGE_SIZE
     )
     cache: Literal["auto", "ram", "disk", "off"] = option(
-        "auto", "where shrunk images are kept; auto is ram if they clearly fit", "Data", bare="ram"
+        "auto",
+        "where shrunk images are kept; auto is ram if they fit, else disk if that is less to read",
+        "Data",
+        bare="ram",
     )
     rect: bool = option(False, "batch images of like shape with little padding; no mosaic", "Data", fixed=True)
     multi_scale: bool = option(False, "draw each batch at 0.5 to 1.5 times the image size", "Data", fixed=True)

@@ -63,10 +63,6 @@ def as_failure(error: BaseException) -> Failure | None:
         return Interrupted("stopped by SIGINT.")
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or _NO_MEMORY.search(str(error)):
         return OutOfMemory("memory ran out. Use a smaller --batch-size or --imgsz.")
-    if isinstance(error, RuntimeError) and str(error).startswith(("DataLoader worker", "DataLoader timed out")):
-        # torch raises this from a signal handler, so it can surface anywhere.
-        remedy = "Check memory, /dev/shm and the dataset's disk, or use fewer --workers."
-        return Failure(f"a loader worker died or is stuck ({str(error).partition('. ')[0].strip()}). {remedy}")
     if isinstance(error, OSError):
         place = f"{error.filename}: " if error.filename else ""
         return Failure(f"{place}{error.strerror or error}")

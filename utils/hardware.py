@@ -132,6 +132,8 @@ def configured(
     budget = max(cpus - default_workers(device, cpus), 1)
     torch.set_num_threads(threads[0] if "OMP_NUM_THREADS" in os.environ else budget)
     cv2.setNumThreads(0)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)  # or leaving a stream's context would open a second one on GPU 0
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]

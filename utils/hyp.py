@@ -29,6 +29,9 @@ class Hyp:
     lrf: float = option(0.01, "last learning rate, as a share of lr0", low=0)
     momentum: float = option(0.937, "momentum, or Adam's first beta", **_BETA)
     weight_decay: float = option(0.0005, "on kernels only, at the nominal batch", low=0)
+    muon_rows: int = option(
+        0, "Muon takes a kernel in blocks of about this many outputs, which is cheaper; 0 is whole", low=0
+    )
     nominal_batch: int = option(64, "batches are accumulated up to this many images; 0 steps after every batch", low=0)
     clip_norm: float = option(10.0, "gradients are clipped to this norm; 0 is off", low=0)
     warmup_epochs: float = option(3.0, "length of the warm-up", low=0)

@@ -21,7 +21,8 @@ def build_step(
     world = execution.world
     if world.size > 1:  # a node may have another file under the name of --weights
         model.load_state_dict(world.decide(lambda: checkpoint.host_copy(model.state_dict())))
-    optimizer = Optimizer(model, recipe.hyp.optimizer, recipe.weight_decay, model.outer_kernels())  # type: ignore[operator]
+    outer_kernels = model.outer_kernels()  # type: ignore[operator]
+    optimizer = Optimizer(model, recipe.hyp.optimizer, recipe.weight_decay, outer_kernels, recipe.hyp.muon_rows)
     state = TrainingState(model, Ema(model, optimizer), optimizer, Scaler(precision))
     network = build_network(model, loss, execution, replayed=choice.enabled)
     graphs = Graphs(execution.devices[0], world, choice.enabled, choice.required)

@@ -10,7 +10,7 @@ from ..config import TrainOptions
 from ..dist import World
 from ..errors import InputError, OutOfMemory
 from ..hyp import Hyp
-from . import norms
+from . import graphs, norms
 
 YOLOV5_BATCH = 16
 SMALLEST, LARGEST = 8, 64  # that the recipe chooses, and the least for each GPU
@@ -51,6 +51,8 @@ def choose_batch_size(
         assert config.imgsz is not None
         side = config.imgsz * (1.5 if config.multi_scale else 1)
         fitting = -world.max(-fitting_images(model, device, precision, side, _free_memory(device, world)))[0]
+        if graphs.may_be_used(config.graphs) and not config.varying_shapes:
+            fitting //= 2  # graphs keep one step's memory, and each new shape is first run eagerly beside them
         console.say(f"Memory: about {console.count(fitting, 'image')} a device would fit.")
         each = min(each, max(fitting, 1))
     return int(each * shares)

@@ -37,7 +37,11 @@ class NormCalibration:
     @torch.no_grad()
     def estimate(self, model: nn.Module, precision: str) -> None:
         """Replace the model's running statistics by their mean over the batches, if there are any."""
+        if not self.passes:
+            return
         momenta = {norm: norm.momentum for norm in model.modules() if isinstance(norm, nn.BatchNorm2d)}
+        for norm in momenta:
+            norm.reset_running_stats()
         seen = 0
         for batch in self.passes:
             seen += len(batch.images)

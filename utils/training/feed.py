@@ -104,7 +104,7 @@ class Feed:
         )
         memory = int(hardware.available_memory() * _RECENT_IMAGES_MEMORY / world.local_size)
         self.batches = data.TrainingBatches(store, sampler, recipe.hyp, world, memory)
-        self.val_batches = data.ValidationBatches(self.val_store, self.letterbox, len(self.batches.slots))
+        self.val_batches = data.ValidationBatches(self.val_store, self.letterbox, 2 * len(self.batches.slots))
         room = min(_KEPT_VAL_BYTES, _KEPT_VAL_SHARE * hardware.free_memory(device, world.local_size))
         self.keeps_val = self.val_batches.byte_count / world.size <= room
 

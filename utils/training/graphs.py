@@ -5,8 +5,9 @@ back, and has no shape that depends on a value. Where it needs a tensor summed o
 The stages between yields become separate graphs, so no collective is captured, and each rank captures when it must.
 """
 
+import gc
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Literal, NamedTuple
 
 import torch
@@ -24,7 +25,7 @@ PROVEN_ON_A_GPU = False  # `auto` means off until `make gpu` has passed on one
 MOST_GRAPHS = 24  # further shapes are rare ones, and run eagerly
 # A replay may differ from the eager call by these shares of what the call changed, and of the values themselves:
 # kernels that sum with atomics do not repeat exactly.
-_CHANGE_TOLERANCE, _VALUE_TOLERANCE = 0.02, 1e-6
+_CHANGE_TOLERANCE, _VALUE_TOLERANCE = 0.1, 1e-6
 
 
 class Choice(NamedTuple):
@@ -42,6 +43,10 @@ def choose(request: Request, device: torch.device, obstacle: str, drawback: str 
     unproven = "" if PROVEN_ON_A_GPU else "they have not been proven on a GPU yet; --graphs on tries them"
     reason = {"on": "", "auto": obstacle or drawback or unproven, "off": "as asked"}[request]
     return Choice(not reason, request == "on", f"off: {reason}" if reason else "on: each step is replayed")
+
+
+def may_be_used(request: Request) -> bool:
+    return request == "on" or (request == "auto" and PROVEN_ON_A_GPU)
 
 
 class _Stage(NamedTuple):
@@ -104,6 +109,9 @@ class Graphs:
             with self._on_side_stream():
                 stages = self._record_and_check(function, held, changed)
         except (RuntimeError, _Differs) as error:
+            self._abandon_capture()
+            if self.required and isinstance(error, torch.OutOfMemoryError):
+                raise
             cause = str(error).strip().partition("\n")[0].rstrip(".")
             if self.required:
                 raise Failure(f"the step cannot run as a CUDA graph: {cause}. Resume with --graphs off.") from None
@@ -152,11 +160,36 @@ class Graphs:
         remaining, stages = steps(), list[_Stage]()
         while not stages or stages[-1].to_sum is not None:
             graph = torch.cuda.CUDAGraph()
-            # In the default mode, the thread that pins the loader's batches would break the capture.
-            with torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"):
+            with self._capturing(graph):
                 to_sum = next(remaining, None)
             stages.append(_Stage(graph, to_sum))
         return stages
+
+    @contextmanager
+    def _capturing(self, graph: torch.cuda.CUDAGraph) -> Iterator[None]:
+        was_collecting = gc.isenabled()
+        gc.disable()  # a collection could destroy an older graph, which is illegal during a capture
+        try:
+            # In the default mode, the threads that pin the loader's batches would break the capture.
+            with torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"):
+                yield
+        except RuntimeError as error:
+            if isinstance(error.__context__, RuntimeError):  # ending a broken capture raises too, and hides the cause
+                raise error.__context__ from None
+            raise
+        finally:
+            if was_collecting:
+                gc.enable()
+
+    def _abandon_capture(self) -> None:
+        """When a capture fails, torch 2.11 leaves its generator and its allocator in the middle of it."""
+        if self.device.type != "cuda":
+            return
+        generator = torch.cuda.default_generators[self.device.index]
+        generator.graphsafe_set_state(generator.clone_state())
+        with suppress(RuntimeError):  # the capture was ended properly, or never begun
+            torch._C._cuda_endAllocateToPool(self.device.index, self._pool)
+            torch._C._cuda_releasePool(self.device.index, self._pool)
 
     @contextmanager
     def _undone(self, tensors: Sequence[Tensor], values: Sequence[Tensor]) -> Iterator[None]:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from . import flat
-from .muon import Muon, matrix_shape
+from .muon import Muon, block_shape
 
 Role = Literal["biases", "kernels", "norms", "hidden"]  # only kernels decay; Muon takes the hidden ones
 _BETA2, _EPSILON = 0.999, 1e-8  # Adam's
@@ -29,22 +29,24 @@ class _Group(NamedTuple):
 class Optimizer:
     """It moves the model's trainable parameters into `weights`, and their gradients into `gradient`."""
 
-    def __init__(self, model: nn.Module, name: str, weight_decay: float, outer_kernels: Sequence[Tensor]) -> None:
+    def __init__(
+        self, model: nn.Module, name: str, weight_decay: float, outer_kernels: Sequence[Tensor], muon_rows: int = 0
+    ) -> None:
         self.name, self.weight_decay = name, weight_decay
         named = dict(model.named_parameters())
         self._roles = _names_by_role(model, name == "Muon", outer_kernels)
         layout = dict(self._roles)
-        layout["hidden"] = sorted(layout["hidden"], key=lambda key: matrix_shape(named[key]))
+        layout["hidden"] = sorted(layout["hidden"], key=lambda key: block_shape(named[key], muon_rows))
         self.names = [key for keys in layout.values() for key in keys]
         self.parameters = [named[key] for key in self.names]
         device = self.parameters[0].device
 
-        sizes = [sum(flat.room(named[key]) for key in keys) for keys in layout.values()]
+        sizes = [flat.length(named[key] for key in keys) for keys in layout.values()]
         self.weights = flat.flatten(self.parameters, device)
         self.gradient = torch.zeros_like(self.weights)
         self.momentum = torch.zeros_like(self.weights)
         self._adam_count = 0 if name == "SGD" else len(self.names) - len(layout["hidden"])
-        self.variance = torch.zeros(sum(map(flat.room, self.parameters[: self._adam_count])), device=device)
+        self.variance = torch.zeros(flat.length(self.parameters[: self._adam_count]), device=device)
         self.steps = torch.zeros((), device=device)
         for parameter, gradient in zip(self.parameters, flat.views(self.gradient, self.parameters), strict=True):
             parameter.grad = gradient
@@ -56,7 +58,8 @@ class Optimizer:
             self._groups[role] = _Group(*(vector[start : start + size] for vector in vectors))
             start += size
         hidden = self._groups["hidden"]
-        self._muon = Muon([named[key] for key in layout["hidden"]], hidden.weights, hidden.gradient, hidden.momentum)
+        kernels = [named[key] for key in layout["hidden"]]
+        self._muon = Muon(kernels, muon_rows, hidden.weights, hidden.gradient, hidden.momentum)
 
     @property
     def tensors(self) -> list[Tensor]:
