@@ -6,6 +6,7 @@ optimizer: Muon
 lr0: 0.003
 lrf: 0.05
 momentum: 0.9
+muon_rows: 64
 nominal_batch: 0
 warmup_epochs: 1
 warmup_momentum: 0.9
