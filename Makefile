@@ -4,19 +4,28 @@ BIN := .venv/bin
 # `make gpu` installs nothing. It takes the PYTHON that is given, else the checkout's environment if there is one.
 READY_PYTHON := $(if $(filter file,$(origin PYTHON)),$(firstword $(wildcard $(BIN)/python) $(PYTHON)),$(PYTHON))
 
-.PHONY: demo test gpu
+.PHONY: demo test lint gpu
 
 demo: .venv/.product
 	$(BIN)/python train.py
 
-test: .venv/.dev
+test: lint
+	$(BIN)/pytest -n 2 --dist worksteal
+
+lint: .venv/.dev .linked/boxwright
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
-	$(BIN)/pytest -n 2 --dist worksteal
+	cd .linked && ../$(BIN)/lint-imports --config ../pyproject.toml --no-cache
+	cd .linked && ../$(BIN)/mypy --config-file ../pyproject.toml
 
 gpu:
 	$(READY_PYTHON) benchmarks/gpu.py $(if $(DEVICE),--device $(DEVICE)) $(if $(STAGE),--stage $(STAGE)) $(if $(PEER),--peer "$(PEER)")
+
+# The source under its package name, for tools that read imports without running them.
+.linked/boxwright:
+	mkdir -p $@
+	for name in train.py val.py detect.py export.py models utils; do ln -s ../../$$name $@/$$name; done
+	touch $@/__init__.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

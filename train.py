@@ -12,9 +12,43 @@ from typing import Any
 
 import torch
 
-from boxwright import models, utils, val
-
-console, data, report, training = utils.console, utils.data, utils.report, utils.training
+from boxwright import val
+from boxwright.models.detector import Detector
+from boxwright.models.inference.predictor import Predictor
+from boxwright.models.inference.suppression import Suppression
+from boxwright.models.prepare import Start, prepare
+from boxwright.models.weights import restore
+from boxwright.utils import errors
+from boxwright.utils.data.dataset import Dataset
+from boxwright.utils.data.samples.batches import TrainingBatches, ValidationBatches
+from boxwright.utils.data.samples.loader import Loader
+from boxwright.utils.data.samples.sampler import Epoch, class_weights
+from boxwright.utils.errors import Diverged, InputError, OutOfMemory
+from boxwright.utils.evaluation.metrics import Metrics
+from boxwright.utils.evolution.driver import ModelFacts, is_search, search
+from boxwright.utils.options import cli
+from boxwright.utils.options.hyp import Hyp
+from boxwright.utils.options.train import TrainOptions
+from boxwright.utils.plugin import load_plugin
+from boxwright.utils.report import lines, plots
+from boxwright.utils.report.board import Board
+from boxwright.utils.run import resume
+from boxwright.utils.run.batch_size import choose_batch_size, out_of_memory
+from boxwright.utils.run.feed import Feed, conclude_check, open_dataset, survey
+from boxwright.utils.run.folder import RunFolder, open_run
+from boxwright.utils.run.hyps import load_hyp
+from boxwright.utils.system import console, dist, files, hardware, processes
+from boxwright.utils.system.dist import World
+from boxwright.utils.system.processes import Stop
+from boxwright.utils.training.assembly import build_step
+from boxwright.utils.training.calibration import NormCalibration, batches_needed
+from boxwright.utils.training.checkpoint import load_into, state_of
+from boxwright.utils.training.guard import Advice, Guard
+from boxwright.utils.training.network import Execution
+from boxwright.utils.training.progress import Best, Progress
+from boxwright.utils.training.recipe import Recipe
+from boxwright.utils.training.state import TrainingState
+from boxwright.utils.training.step import Step
 
 OnEpoch = Callable[[dict[str, float | None], Path], None]
 
@@ -23,45 +57,45 @@ OnEpoch = Callable[[dict[str, float | None], Path], None]
 class Run:
     """The parts of a run, as `assemble` puts them together."""
 
-    config: utils.TrainOptions
-    world: utils.World
-    folder: utils.training.RunFolder
-    stop: utils.processes.Stop
+    config: TrainOptions
+    world: World
+    folder: RunFolder
+    stop: Stop
     box_counts: list[int]  # by class, in train
-    recipe: utils.training.Recipe
-    feed: utils.training.Feed
-    loader: utils.data.Loader[utils.data.TrainingBatches]
-    val_loader: utils.data.Loader[utils.data.ValidationBatches]
-    state: utils.training.TrainingState
-    step: utils.training.Step
-    guard: utils.training.Guard
-    best: utils.training.Best
-    predictor: models.Predictor  # which follows the averaged weights
+    recipe: Recipe
+    feed: Feed
+    loader: Loader[TrainingBatches]
+    val_loader: Loader[ValidationBatches]
+    state: TrainingState
+    step: Step
+    guard: Guard
+    best: Best
+    predictor: Predictor  # which follows the averaged weights
 
     @property
-    def progress(self) -> utils.training.Progress:
+    def progress(self) -> Progress:
         return self.state.progress
 
     @functools.cached_property
-    def calibration(self) -> utils.training.NormCalibration:
+    def calibration(self) -> NormCalibration:
         """The same batches in every epoch and after a resume: the first of the run, without their mosaics."""
-        count = training.calibration.batches_needed(self.recipe.norm_batches, self.recipe.batch_size // self.world.size)
-        keys = [(data.Epoch(0, mosaic=False), number) for number in range(count)]
-        return training.NormCalibration(self.loader.batches(keys), self.step.device)
+        count = batches_needed(self.recipe.norm_batches, self.recipe.batch_size // self.world.size)
+        keys = [(Epoch(0, mosaic=False), number) for number in range(count)]
+        return NormCalibration(self.loader.batches(keys), self.step.device)
 
 
 class Stopped(Exception):
     """All ranks have agreed to stop, for the reason that `Stop` gave."""
 
 
-def train(config: utils.TrainOptions, world: utils.World, on_epoch: OnEpoch | None, stop: utils.processes.Stop) -> Path:
+def train(config: TrainOptions, world: World, on_epoch: OnEpoch | None, stop: Stop) -> Path:
     """One run, from its options to its reports. Returns its folder."""
     devices = world.devices(config.device)
     world.connect(devices[0])
     with ExitStack() as stack:
-        folder = stack.enter_context(training.open_run(config, world))
+        folder = stack.enter_context(open_run(config, world))
         static_shapes = not config.varying_shapes
-        stack.enter_context(utils.hardware.configured(devices[0], world.cpus, config.deterministic, static_shapes))
+        stack.enter_context(hardware.configured(devices[0], world.cpus, config.deterministic, static_shapes))
         run = assemble(config, world, devices, folder, stop, stack)
         if run is None:
             return folder.path
@@ -72,84 +106,99 @@ def train(config: utils.TrainOptions, world: utils.World, on_epoch: OnEpoch | No
         except Stopped as stopped:
             checkpoint(run)
             advice = f"Go on with: {folder.resume_command}"
-            if stopped.args[0] != utils.processes.OUT_OF_TIME:
-                raise utils.processes.interrupted(stopped.args[0], advice) from None
+            if stopped.args[0] != processes.OUT_OF_TIME:
+                raise processes.interrupted(stopped.args[0], advice) from None
             folder.set_status("stopped", "--time has run out")
             console.say(f"--time has run out after {console.count(run.progress.steps, 'step')}. {advice}")
-        except utils.errors.Diverged:
+        except Diverged:
             checkpoint(run)  # of the last healthy state, which the guard has gone back to
             raise
         except (MemoryError, RuntimeError) as error:
-            if isinstance(utils.errors.as_failure(error), utils.errors.OutOfMemory):
+            if isinstance(errors.as_failure(error), OutOfMemory):
                 again = "start again with" if config.nosave and not folder.saved else folder.resume_command
-                raise training.out_of_memory(run.recipe.batch_size, world, again) from None
+                raise out_of_memory(run.recipe.batch_size, world, again) from None
             raise
     return folder.path
 
 
 def assemble(
-    config: utils.TrainOptions,
-    world: utils.World,
+    config: TrainOptions,
+    world: World,
     devices: list[torch.device],
-    folder: utils.training.RunFolder,
-    stop: utils.processes.Stop,
+    folder: RunFolder,
+    stop: Stop,
     stack: ExitStack,
 ) -> Run | None:
     """Build the parts, and say what they are. With --check, report on the data instead."""
     device, saved = devices[0], folder.saved
-    precision = utils.hardware.select_precision(config.amp, device)
-    report.lines.machine(devices, precision, world.size)
-    dataset = training.open_dataset(config, world, saved)
+    precision = hardware.select_precision(config.amp, device)
+    lines.machine(devices, precision, world.size)
+    dataset = open_dataset(config, world, saved)
     train_split, val_split = dataset.splits["train"], dataset.splits["val"]
     if saved:
-        hyp, hyp_name = utils.Hyp(**saved["training"]["hyp"]), "as saved"
+        hyp, hyp_name = Hyp(**saved["training"]["hyp"]), "as saved"
     else:
-        hyp, hyp_name = utils.hyp.load_hyp(config, len(train_split))
-    model = models.restore(saved) if saved else models.prepare(config, hyp, dataset)
+        hyp, hyp_name = load_hyp(config, len(train_split))
+    model = restore(saved, load_plugin(config.plugin)) if saved else build_model(config, hyp, dataset)
     model.data = config.data
     model.to(device, memory_format=torch.channels_last).freeze(config.freeze)  # type: ignore[call-overload]
     config = dataclasses.replace(config, imgsz=model.image_size)
-    summary = training.survey(dataset, config, folder)
-    batch_size = training.choose_batch_size(config, hyp, model, len(train_split), devices, world, precision)
+    summary = survey(dataset, config, folder)
+    batch_size = choose_batch_size(config, hyp, model, len(train_split), devices, world, precision)
     config = dataclasses.replace(config, batch_size=batch_size)
     assert config.epochs is not None
-    recipe = training.Recipe(hyp, config.epochs, batch_size, len(train_split), config.cos_lr)
-    feed = training.Feed(dataset, config, recipe, model.stride, world, device)
+    recipe = Recipe(hyp, config.epochs, batch_size, len(train_split), config.cos_lr)
+    feed = Feed(dataset, config, recipe, model.stride, world, device)
     if world.is_main and not saved and not config.noplots:
         feed.draw(folder.path, summary)
     if config.check:
-        training.conclude_check(dataset, config, folder)
+        conclude_check(dataset, config, folder)
         return None
 
     loader, val_loader = stack.enter_context(feed.training()), stack.enter_context(feed.validation())
-    execution = training.Execution(devices, world, config.sync_bn, config.compile, config.varying_shapes)
+    execution = Execution(devices, world, config.sync_bn, config.compile, config.varying_shapes)
     graphs = execution.choose_graphs(config.graphs, model)
-    state, step = training.build_step(model, models.build_loss(model, hyp), recipe, execution, graphs, precision)
+    state, step = build_step(model, model.build_loss(hyp), recipe, execution, graphs, precision)
     stack.callback(step.graphs.clear)
     if config.nan_to_zero:
         step.zero_nans()
-    guard = training.Guard(step, state, train_split, may_switch_precision=config.amp == "auto")
-    best = training.Best()
+    guard = Guard(step, state, train_split, may_switch_precision=config.amp == "auto")
+    best = Best()
 
-    derived = recipe.derived(step.loss.gains)
-    report.lines.model(model.spec.name, len(model.layers) + 1, model.parameter_count, model.image_size)
-    report.lines.recipe(hyp_name, derived | {"CUDA graphs": graphs.description})
-    circumstances = training.resume.circumstances(train_split, val_split, world, torch.get_num_threads())
+    derived = recipe.derived(step.loss.weights)
+    lines.model(model.spec.name, len(model.layers) + 1, model.parameter_count, model.image_size)
+    lines.recipe(hyp_name, derived | {"CUDA graphs": graphs.description})
+    circumstances = resume.circumstances(train_split, val_split, world, torch.get_num_threads())
     if saved:
         saved_state = folder.saved_state()
-        training.checkpoint.load_into({"guard": guard.record, "best": best}, saved_state)
+        load_into({"guard": guard.record, "best": best}, saved_state)
         if guard.may_switch_precision and guard.record.safer_precision:
             step.use_precision(guard.record.safer_precision)
         state.load_state_dict(saved_state)
-        training.resume.adapt(saved["training"], circumstances, recipe, config, state.progress, best)
+        resume.adapt(saved["training"], circumstances, recipe, config, state.progress, best)
     state.take_snapshot()
     choices = {"amp": precision, "cache": feed.cache, "workers": feed.workers}
     folder.describe(config, hyp, choices, derived, circumstances, devices)
     box_counts = list(summary["splits"]["train"]["boxes_per_class"].values())
-    predictor = models.Predictor(state.ema.model, device, suppression=models.Suppression.for_metrics(config.metric_cap))
+    predictor = Predictor(state.ema.model, device, suppression=Suppression.for_metrics(config.metric_cap))
     return Run(
         config, world, folder, stop, box_counts, recipe, feed, loader, val_loader, state, step, guard, best, predictor
     )
+
+
+def build_model(config: TrainOptions, hyp: Hyp, dataset: Dataset) -> Detector:
+    start = Start(
+        config.cfg, config.weights, config.imgsz, config.seed, not config.noautoanchor, load_plugin(config.plugin)
+    )
+    return prepare(start, hyp, dataset)
+
+
+def model_facts(config: TrainOptions, hyp: Hyp, dataset: Dataset) -> ModelFacts:
+    """What a search needs to know of the model that its trials will build."""
+    model = build_model(config, hyp, dataset)
+    digest = model.architecture_digest()
+    digest.update(files.sha256(Path(config.weights).expanduser()).encode() if config.weights else b"")
+    return ModelFacts(model.head.hyp_group, model.image_size, digest.hexdigest())
 
 
 def fit(run: Run, on_epoch: OnEpoch | None) -> None:
@@ -159,9 +208,9 @@ def fit(run: Run, on_epoch: OnEpoch | None) -> None:
     checkpoint(run, periodic=True)
     folder.writer.wait()  # a disk that cannot take a checkpoint shows now, and no worker is forked in mid-write
     console.say(f"{'Resuming' if folder.saved else 'Training'} in {folder.path}")
-    if hint := report.lines.pretraining_hint(config, run.recipe.image_count):
+    if hint := lines.pretraining_hint(config.weights, config.data, run.recipe.image_count):
         console.notice(hint)
-    with closing(report.Board(folder.path, progress.epoch, run.world.is_main and not config.evolve)) as board:
+    with closing(Board(folder.path, progress.epoch, run.world.is_main and not config.evolve)) as board:
         while progress.epoch < run.recipe.epochs and not run.best.is_stale(config.patience):
             started = time.perf_counter()
             if not train_epoch(run) or not follow(run, run.guard.review_epoch()):
@@ -169,7 +218,7 @@ def fit(run: Run, on_epoch: OnEpoch | None) -> None:
             run.feed.wait.review(time.perf_counter() - started, progress.data_wait)
             row = end_epoch(run)
             board.add(row)
-            report.lines.epoch(row, run.recipe.epochs, is_best=run.best.epoch == row["epoch"])
+            lines.epoch(row, run.recipe.epochs, is_best=run.best.epoch == row["epoch"])
             if on_epoch and run.world.is_main:
                 folder.writer.wait()  # it may read the epoch's files
                 on_epoch(dict(row), folder.path)
@@ -200,7 +249,7 @@ def train_epoch(run: Run) -> bool:
             if not follow(run, guard.review_step(outcome, batches)):
                 return False
 
-            bar.set_postfix_str(report.lines.losses(progress.mean_losses(list(run.step.loss.gains))), refresh=False)
+            bar.set_postfix_str(lines.losses(progress.mean_losses(list(run.step.loss.weights))), refresh=False)
             bar.update(len(numbers))
             run.folder.writer.check()
             reason, is_due = run.world.max(run.stop.reason(), run.folder.checkpoint_is_due)
@@ -212,17 +261,17 @@ def train_epoch(run: Run) -> bool:
     return True
 
 
-def follow(run: Run, advice: utils.training.Advice) -> bool:
+def follow(run: Run, advice: Advice) -> bool:
     """Do as the guard advises. Returns False if that is to roll back."""
     match advice:
-        case training.Advice.TAKE_SNAPSHOT:
+        case Advice.TAKE_SNAPSHOT:
             run.state.take_snapshot()
-        case training.Advice.SWITCH_PRECISION:
+        case Advice.SWITCH_PRECISION:
             run.step.use_precision(run.guard.record.safer_precision)
-        case training.Advice.ROLL_BACK:
+        case Advice.ROLL_BACK:
             run.state.roll_back()
             run.guard.review_rollback()
-    return advice != training.Advice.ROLL_BACK
+    return advice != Advice.ROLL_BACK
 
 
 def end_epoch(run: Run) -> dict[str, float | None]:
@@ -242,16 +291,16 @@ def end_epoch(run: Run) -> dict[str, float | None]:
     if is_kept:
         run.folder.save_weights(f"epoch{epoch}.pt", ema.model.describe(), ema.state_dict(), epoch)
     if metrics and config.image_weights:
-        progress.class_weights = data.class_weights(run.box_counts, metrics.average_precision[:, 0].mean(1))
+        progress.class_weights = class_weights(run.box_counts, metrics.average_precision[:, 0].mean(1))
 
     rates = run.guard.slowed(recipe.rates(epoch, recipe.batches - 1))
-    row = progress.close_epoch(list(run.step.loss.gains), metrics, rates, run.folder.seconds)
+    row = progress.close_epoch(list(run.step.loss.weights), metrics, rates, run.folder.seconds)
     checkpoint(run, periodic=True)
     run.folder.set_status("running", epoch=done)
     return row
 
 
-def validate(run: Run, model: models.Detector, timed: bool = False) -> utils.evaluation.Metrics:
+def validate(run: Run, model: Detector, timed: bool = False) -> Metrics:
     def stopping() -> int:
         return run.world.relay("stop", run.stop.reason())
 
@@ -274,7 +323,7 @@ def checkpoint(run: Run, periodic: bool = False) -> None:
     elif run.world.is_main:
         is_trusted = not run.guard.in_doubt and run.state.is_finite()
         state = run.state.state_dict() if is_trusted else run.state.snapshot
-        records = training.checkpoint.state_of({"guard": run.guard.record, "best": run.best})
+        records = state_of({"guard": run.guard.record, "best": run.best})
         run.folder.save_last(run.state.ema.model.describe(), state | records)
     if not periodic:
         run.folder.writer.wait()
@@ -289,17 +338,19 @@ def finish(run: Run) -> None:
     if config.evolve:
         return
     reason = f"no better fitness for --patience {config.patience}" if progress.epoch < run.recipe.epochs else ""
-    report.lines.ending(progress.epoch, folder.seconds, reason, run.best.epoch)
-    metrics = validate(run, models.restore(run.world.decide(folder.read_best)).to(run.step.device), timed=True)
+    lines.ending(progress.epoch, folder.seconds, reason, run.best.epoch)
+    metrics = validate(
+        run, restore(run.world.decide(folder.read_best), load_plugin(config.plugin)).to(run.step.device), timed=True
+    )
     if run.world.is_main:
         val.write_reports(folder.path, metrics, run.predictor, run.val_loader.maker, pictures=not config.noplots)
         if not config.noplots:
-            report.plots.results(folder.path / "results.png", progress.rows)
+            plots.results(folder.path / "results.png", progress.rows)
     if config.nan_to_zero:
         console.say(f"--nan-to-zero has replaced {int(run.world.sum(run.step.zeroed)):,} values in this launch.")
     folder.set_status("finished", reason)
     images = Path(run.val_loader.maker.store.split.path(0)).parent
-    report.lines.what_next(folder.best, images, report.lines.pretraining_hint(config, run.recipe.image_count))
+    lines.what_next(folder.best, images, lines.pretraining_hint(config.weights, config.data, run.recipe.image_count))
 
 
 def run(on_epoch: OnEpoch | None = None, **options: Any) -> Path:
@@ -307,18 +358,18 @@ def run(on_epoch: OnEpoch | None = None, **options: Any) -> Path:
 
     `on_epoch` is called on rank 0 after each epoch, with its row of `results.csv` and the run's folder.
     """
-    with utils.dist.join() as world:
-        given = training.resume.given_options(options)
-        stop = utils.processes.Stop(given.get("time"))
-        if world.decide(lambda: utils.evolution.is_search(given)):
+    with dist.join() as world:
+        given = resume.given_options(options)
+        stop = Stop(given.get("time"))
+        if world.decide(lambda: is_search(given)):
             if on_epoch:
-                raise utils.InputError("on_epoch cannot follow trials, which are other processes", "Read evolve.csv.")
-            return utils.evolution.search(given, world, stop, train, models.summarise)
-        return train(world.decide(lambda: training.resume.resolve(given)), world, on_epoch, stop)
+                raise InputError("on_epoch cannot follow trials, which are other processes", "Read evolve.csv.")
+            return search(given, world, stop, train, model_facts)
+        return train(world.decide(lambda: resume.resolve(given)), world, on_epoch, stop)
 
 
 def main() -> None:
-    utils.cli.main(utils.TrainOptions, run)
+    cli.main(TrainOptions, run)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,8 @@ import time
 import common
 from helpers import rows
 
-from boxwright import train, utils
+from boxwright import train
+from boxwright.utils.system import console, hardware
 
 TUNED = {"weights": common.SHARED / "weights" / "yolov5n.pt"}
 COLUMNS = {
@@ -33,7 +34,7 @@ def run(job):
     """mAP50-95 on val after the last epoch, and the run's CPU seconds."""
     options = job | {"data": common.SHARED / "data" / job["data"], "imgsz": 160, "device": "cpu"}
     started = time.process_time()
-    with utils.console.muted():
+    with console.muted():
         row = rows(train.run(**options, noval=True, nosave=True, noplots=True) / "results.csv")[-1]
     return float(row["metrics/mAP_0.5:0.95"]), time.process_time() - started
 
@@ -50,5 +51,5 @@ if __name__ == "__main__":
     argparse.ArgumentParser(description=__doc__).parse_args()
     os.environ["OMP_NUM_THREADS"] = "1"
     jobs = [column | change for change in CHANGES.values() for column in COLUMNS.values()]
-    with common.scratch(), multiprocessing.get_context("spawn").Pool(utils.hardware.cpu_count()) as pool:
+    with common.scratch(), multiprocessing.get_context("spawn").Pool(hardware.cpu_count()) as pool:
         common.show(["Change", *COLUMNS, "CPU time"], table_rows(CHANGES, pool.imap(run, jobs)))

@@ -16,7 +16,8 @@ import matplotlib
 from helpers import flags
 from probes import PEAK_MEMORY
 
-from boxwright import utils
+from boxwright.utils.data.dataset import load_dataset
+from boxwright.utils.system import console, hardware
 
 PROBES = Path(__file__).with_name("probes.py")
 SPLITS = ("train", "val", "test")
@@ -48,8 +49,8 @@ def write_dataset(root, splits, names):
 
 def shared_dataset(name, root):
     if not (root / "data.yaml").exists():
-        with utils.console.muted():
-            dataset = utils.data.load_dataset(str(common.SHARED / "data" / name), SPLITS)
+        with console.muted():
+            dataset = load_dataset(str(common.SHARED / "data" / name), SPLITS)
         write_dataset(root, {split: dataset.splits[split] for split in SPLITS}, dataset.names)
     return root / "data.yaml"
 
@@ -75,7 +76,7 @@ class Contestant:
 
     def __init__(self, device):
         """On a CPU both programs get all cores, unless the caller has set a number. On a GPU each chooses."""
-        threads = {"OMP_NUM_THREADS": str(utils.hardware.cpu_count())} if device == "cpu" else {}
+        threads = {"OMP_NUM_THREADS": str(hardware.cpu_count())} if device == "cpu" else {}
         self.environment = threads | dict(os.environ) | {"PYTHONUNBUFFERED": "1"}
         self.device = device
 

@@ -29,7 +29,9 @@ from contestants import Boxwright, Ultralytics, shared_dataset, write_dataset
 from gpu_step import RESULT
 from helpers import HEADS, fault, rows, write_tiny_dataset
 
-from boxwright import utils
+from boxwright.utils.data.dataset import load_dataset
+from boxwright.utils.system import console, files, hardware
+from boxwright.utils.system.hardware import cpu_count
 
 TIME_LIMIT = 510  # seconds for all stages, which leaves half a minute of the 9 for starting and reporting
 RESERVED = {"tests": 170, "step": 190, "runs": 150}  # of those, what the earlier stages must leave to each
@@ -95,7 +97,7 @@ class Stage:
 
 def tests(stage):
     """The CUDA tests."""
-    at_once = min(utils.hardware.cpu_count() // 2, 4)
+    at_once = min(cpu_count() // 2, 4)
     parallel = ["-n", at_once] if at_once > 1 and importlib.util.find_spec("xdist") else []
     arguments = "-m", "pytest", common.ROOT / "tests" / "test_cuda.py", "-q", "--tb=short", "-p", "no:cacheprovider"
 
@@ -142,7 +144,7 @@ def step(stage):
             return [result, "", "", "", ""]
         seconds = result["seconds"]
         ratio = "" if isinstance(eager, str) else f"{eager['seconds'] / seconds:.2f}"
-        memory = utils.console.size(result["memory"])
+        memory = console.size(result["memory"])
         return [f"{1000 * seconds:.1f}", f"{batch / seconds:.0f}", ratio, memory, f"{result['start_up']:.0f}"]
 
     print(f"The median of {scale.timed_steps} steps at {scale.step_pixels} px, on a batch that is on the device.\n")
@@ -176,7 +178,7 @@ def runs(stage):
             f"{run['whole']:.1f}",
             f"{image_count * scale.epochs / seconds:.0f}",
             f"{sum(waits) / seconds:.0%}" if waits else "not logged",
-            utils.console.size(run["memory"]),
+            console.size(run["memory"]),
             f"{accuracy:.3f}",
         ]
 
@@ -221,16 +223,16 @@ def repeated_shapes(root, count):
 
 
 def generated_shapes(root, train_count, val_count):
-    with utils.console.muted():
-        dataset = utils.data.load_dataset(str(write_tiny_dataset(root / "drawn", train_count, val_count)), SPLITS)
+    with console.muted():
+        dataset = load_dataset(str(write_tiny_dataset(root / "drawn", train_count, val_count)), SPLITS)
     return write_dataset(root, {name: dataset.splits[name] for name in SPLITS}, dataset.names)
 
 
 def compilers_at_once(device):
     if device == "cpu":
-        return utils.hardware.cpu_count()
+        return cpu_count()
     memory = torch.cuda.get_device_properties(int(device)).total_memory
-    return min(utils.hardware.cpu_count() // 2, int(memory / COMPILING_MEMORY))
+    return min(cpu_count() // 2, int(memory / COMPILING_MEMORY))
 
 
 def describe_machine(device):
@@ -239,7 +241,7 @@ def describe_machine(device):
             return "".join(common.lines(command, os.environ)).partition("\n")[0]
         return "unknown"
 
-    size, hardware = utils.console.size, utils.hardware
+    size = console.size
     if device == "cpu":
         print("- Card: none. The sizes are tiny and a tape stands in for the CUDA graph, so no figure says anything")
         print("  about a GPU. A tape compiles without Inductor. Peak memory is the main process's.")
@@ -271,7 +273,7 @@ def main(device, names, peer, file):
             print(f"- Stage {name}: {verdict} ({seconds:.0f} s)")
     report = summary.getvalue() + sections.getvalue()
     print(f"\n{report}\nThis report is in {file}.")
-    utils.files.write_text(file, report)
+    files.write_text(file, report)
     return any(verdict == "FAILED" for verdict, _ in verdicts.values())
 
 

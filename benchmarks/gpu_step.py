@@ -14,7 +14,8 @@ import common  # noqa: F401
 import torch
 from probes import peak_memory
 
-from boxwright import train, utils
+from boxwright import train
+from boxwright.utils.data.samples.loader import Loader
 
 RESULT = "Measured:"
 
@@ -38,7 +39,7 @@ def measure(warm_up, timed, options):
                 yield batch
         raise Enough
 
-    utils.data.Loader.batches = one_batch
+    Loader.batches = one_batch
     if options["graphs"] == "on" and options["device"] == "cpu":
         import tape
 

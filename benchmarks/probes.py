@@ -67,20 +67,25 @@ def our_mosaics(_device, source, cache, batch, count, colour=""):
     import common  # noqa: F401
     import torch
 
-    from boxwright import utils
-    from boxwright.utils import data
+    from boxwright.utils.data.dataset import load_dataset
+    from boxwright.utils.data.samples.batches import TrainingBatches
+    from boxwright.utils.data.samples.image_cache import ImageStore, cache_images
+    from boxwright.utils.data.samples.sampler import Epoch, Sampler
+    from boxwright.utils.options.hyp import Hyp
+    from boxwright.utils.system import hardware
+    from boxwright.utils.system.dist import World
 
     cpu, batch, count = torch.device("cpu"), int(batch), int(count)
-    with utils.hardware.configured(cpu, 1):
+    with hardware.configured(cpu, 1):
         torch.set_num_threads(1)
-        store = data.ImageStore(data.load_dataset(source, ["train"]).splits["train"], 640)
-        data.cache_images([store], cache)
-        sampler = data.Sampler(store.split, 0, batch, 640, 32, rect=False, multi_scale=False)
-        batches = data.TrainingBatches(store, sampler, utils.Hyp(), utils.World(), 10**10)
+        store = ImageStore(load_dataset(source, ["train"]).splits["train"], 640)
+        cache_images([store], cache)
+        sampler = Sampler(store.split, 0, batch, 640, 32, rect=False, multi_scale=False)
+        batches = TrainingBatches(store, sampler, Hyp(), World(), 10**10)
         for first in (0, count // batch):
             started = time.perf_counter()
             for number in range(first, first + count // batch):
-                made = batches[data.Epoch(0), number]
+                made = batches[Epoch(0), number]
                 if colour:
                     made.inputs(cpu)
     return count / (time.perf_counter() - started)
@@ -102,8 +107,9 @@ def our_validation(device, data, weights, images):
     import common  # noqa: F401
 
     from boxwright import val
+    from boxwright.utils.report import validation
 
-    val.report.validation.draw = lambda *_: None  # as the peer's plots=False
+    validation.draw = lambda *_: None  # as the peer's plots=False
     options = {"imgsz": 320, "batch_size": 16, "conf_thres": 1e-6, "iou_thres": 0.7, "device": device}
     for split in ("val", "train"):
         started = time.perf_counter()

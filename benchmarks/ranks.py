@@ -12,9 +12,9 @@ import tape
 import torch
 from helpers import RATES, finish, make_batch, make_step, rows, start, torchrun
 
-from boxwright import utils
-from boxwright.utils import training
+from boxwright.utils.system import console, hardware
 from boxwright.utils.training import guard, norms
+from boxwright.utils.training.state import TrainingState
 
 OPTIONS = {"data": common.SHARED / "data" / "bccd", "imgsz": 320, "batch": 32, "noplots": True, "device": "cpu"}
 SETUPS = [(1, 1), (2, 1), (1, 2)]  # ranks, and runs side by side: two unrelated runs show what the machine allows
@@ -36,11 +36,11 @@ def median_seconds(function, count=7):
 
 def guard_seconds():
     """A step of 8 images at 128 px, the shortest that users run, and the guard's work in it, timed on its own."""
-    precision = utils.hardware.select_precision("auto", CPU)
+    precision = hardware.select_precision("auto", CPU)
     step, model = make_step(precision, "yolov8n.yaml", optimizer="AdamW")
     batch = make_batch(size=128, count=8)
     whole = median_seconds(lambda: step([batch], RATES, 0))
-    state, running = training.TrainingState(model, step.ema, step.optimizer, step.scaler), norms.statistics(model)
+    state, running = TrainingState(model, step.ema, step.optimizer, step.scaler), norms.statistics(model)
     each_step = median_seconds(lambda: (norms.joined(running, CPU), (norms.joined(running, CPU) * 0).sum()))
     snapshot = median_seconds(lambda: state.is_finite() and state.take_snapshot())
     return whole, each_step + snapshot / guard.HEALTHY_INTERVAL
@@ -61,9 +61,9 @@ if __name__ == "__main__":
     parser.add_argument("--fraction", type=float, default=1, help="short epochs more often fall in a quiet spell")
     length = vars(parser.parse_args())
     os.environ.pop("OMP_NUM_THREADS", None)
-    with common.scratch(), utils.console.muted():
+    with common.scratch(), console.muted():
         turns = np.array([[epoch_seconds(*setup, turn, length) for setup in SETUPS] for turn in range(TURNS)])
-        with utils.hardware.configured(CPU, utils.hardware.cpu_count()):
+        with hardware.configured(CPU, hardware.cpu_count()):
             whole, guarding = guard_seconds()
     for title, summary in [("fastest", np.min), ("median", np.median)]:
         one, two, beside = summary(turns, (0, 2))

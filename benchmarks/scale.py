@@ -18,8 +18,21 @@ import numpy as np
 import torch
 from helpers import HEADS
 
-from boxwright import models, train, utils, val
-from boxwright.utils import data
+from boxwright import train, val
+from boxwright.models.detector import Detector
+from boxwright.models.inference.predictor import Predictor
+from boxwright.models.inference.suppression import Suppression
+from boxwright.models.weights import read_spec
+from boxwright.utils.data.dataset import load_dataset
+from boxwright.utils.data.samples.batches import TrainingBatches, ValidationBatches
+from boxwright.utils.data.samples.image_cache import ImageStore
+from boxwright.utils.data.samples.loader import Loader
+from boxwright.utils.data.samples.sampler import Epoch, Sampler
+from boxwright.utils.data.sources.formats.coco import Annotations
+from boxwright.utils.data.split import Split
+from boxwright.utils.options.hyp import Hyp
+from boxwright.utils.system import console
+from boxwright.utils.system.dist import World
 
 NAMES = [f"class{number}" for number in range(80)]
 CPU = torch.device("cpu")
@@ -58,7 +71,7 @@ def measured(function, arguments, connection):
     connection.send(None)
     connection.recv()
     started, cpu = time.perf_counter(), cpu_seconds()
-    with utils.console.muted():
+    with console.muted():
         result = function(*arguments)
     connection.send((result, time.perf_counter() - started, cpu_seconds() - cpu))
 
@@ -79,7 +92,7 @@ def measure(function, *arguments):
 
 
 def open_index(source, trust=False):
-    return data.load_dataset(source, ["train"], trust_index=trust).splits["train"].index.file.stat().st_size
+    return load_dataset(source, ["train"], trust_index=trust).splits["train"].index.file.stat().st_size
 
 
 def check(source):
@@ -88,10 +101,10 @@ def check(source):
 
 def epoch_memory(source):
     """The tree's memory after each tenth of an epoch's batches, with 2 workers and no image cache."""
-    store = data.ImageStore(data.load_dataset(source, ["train"], trust_index=True).splits["train"], 64)
-    sampler = data.Sampler(store.split, 0, 64, 64, 16, rect=False, multi_scale=False)
-    with data.Loader(data.TrainingBatches(store, sampler, utils.Hyp(), utils.World(), 10**9), 2, CPU) as loader:
-        stream = loader.batches((data.Epoch(0), number) for number in range(sampler.batch_count))
+    store = ImageStore(load_dataset(source, ["train"], trust_index=True).splits["train"], 64)
+    sampler = Sampler(store.split, 0, 64, 64, 16, rect=False, multi_scale=False)
+    with Loader(TrainingBatches(store, sampler, Hyp(), World(), 10**9), 2, CPU) as loader:
+        stream = loader.batches((Epoch(0), number) for number in range(sampler.batch_count))
         return [
             common.tree_memory(os.getpid())
             for number, _ in enumerate(stream, 1)
@@ -101,18 +114,18 @@ def epoch_memory(source):
 
 def validation_memory(source):
     """Detections, and the peak growth of memory from the first batch on, with an untrained model of 80 classes."""
-    split = data.load_dataset(source, ["train"], trust_index=True).splits["train"]
-    whole = data.Split("all", split.index, np.arange(len(split.index)), split.class_map)
-    model = models.Detector(models.read_spec(HEADS[1]), NAMES, 64)
-    predictor, seen = models.Predictor(model, CPU, suppression=models.Suppression(0, 0.6, 100)), [0, 0]
+    split = load_dataset(source, ["train"], trust_index=True).splits["train"]
+    whole = Split("all", split.index, np.arange(len(split.index)), split.class_map)
+    model = Detector(read_spec(HEADS[1]), NAMES, 64)
+    predictor, seen = Predictor(model, CPU, suppression=Suppression(0, 0.6, 100)), [0, 0]
 
     def count(image, found):
         seen[0] += len(found)
         seen[1] = common.tree_memory(os.getpid()) if image == 1000 else seen[1]
 
-    batches = data.ValidationBatches(data.ImageStore(whole, 64), predictor.letterbox(), 64)
-    with data.Loader(batches, 0, CPU) as loader, common.watching(os.getpid(), 0.1) as samples:
-        val.evaluate(predictor, loader, utils.World(), on_image=[count])
+    batches = ValidationBatches(ImageStore(whole, 64), predictor.letterbox(), 64)
+    with Loader(batches, 0, CPU) as loader, common.watching(os.getpid(), 0.1) as samples:
+        val.evaluate(predictor, loader, World(), on_image=[count])
     return seen[0], max(memory for _, memory in samples) - seen[1]
 
 
@@ -144,7 +157,7 @@ def read_coco(path):
         return 1024 * int(Path("/proc/self/status").read_text().partition(key)[2].split()[0])
 
     libraries = status("RssFile:")
-    data.formats.coco.Annotations(Path(path).absolute())
+    Annotations(Path(path).absolute())
     return status("VmHWM:") - libraries
 
 

@@ -5,7 +5,8 @@ import statistics
 
 import common
 
-from boxwright import train, utils, val
+from boxwright import train, val
+from boxwright.utils.system import console
 
 OPTIONS = {"data": common.SHARED / "data" / "bccd", "batch_size": 8, "noval": True}
 WEIGHTS = common.SHARED / "weights" / "yolov5n.pt"
@@ -19,7 +20,7 @@ SEEDS = (101, 102, 103)
 
 def on_test(hyp, run):
     scores = []
-    with utils.console.muted():
+    with console.muted():
         for seed in SEEDS:
             folder = train.run(**OPTIONS, **run, hyp=hyp, seed=seed, noplots=True, nosave=True)
             scores.append(val.run(weights=folder / "weights" / "best.pt", task="test")["map"])

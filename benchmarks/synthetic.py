@@ -7,13 +7,15 @@ theirs, a few far off, and a few matter far more than the rest. A training adds 
 import common  # noqa: F401
 import numpy as np
 
-from boxwright import utils
 from boxwright.utils.evolution.space import load_space
+from boxwright.utils.options.hyp import Hyp
+from boxwright.utils.options.train import TrainOptions
+from boxwright.utils.training.recipe import Recipe
 
 EPOCHS = 20
 SEED_NOISE, EPOCH_NOISE = 0.008, 0.006
-SPACE = load_space(utils.TrainOptions(), utils.training.Recipe(utils.Hyp(), EPOCHS, 16, 10_000), "anchor", 20)
-START = {name: getattr(utils.Hyp(), name) for name in SPACE.ranges}
+SPACE = load_space(TrainOptions(), Recipe(Hyp(), EPOCHS, 16, 10_000), "anchor", 20)
+START = {name: getattr(Hyp(), name) for name in SPACE.ranges}
 NAMES = list(SPACE.ranges)
 SHARES = np.arange(1, EPOCHS + 1) / EPOCHS
 

@@ -16,7 +16,9 @@ import common
 import cv2
 from contestants import Boxwright, Ultralytics, shared_dataset, write_dataset
 
-from boxwright import utils
+from boxwright.utils.data.dataset import load_dataset
+from boxwright.utils.report import plots
+from boxwright.utils.system import console, files
 
 PEER_EPOCHS = 30
 # The peer's best known flags for a short run on small data.
@@ -41,7 +43,7 @@ class Contest:
         if key not in self.results:
             print(f"Measuring: {key}", flush=True)
             self.results[key] = measure()
-            utils.files.write_json(self.file, self.results)
+            files.write_json(self.file, self.results)
         return self.results[key]
 
     def data(self, dataset):
@@ -100,8 +102,8 @@ class Contest:
         """A dataset whose train is the val of a shared one, resized if asked and repeated up to `count` files."""
         root = self.folder / f"{name}-{count}"
         if not root.exists():
-            with utils.console.muted():
-                dataset = utils.data.load_dataset(str(common.SHARED / "data" / name), ["val"])
+            with console.muted():
+                dataset = load_dataset(str(common.SHARED / "data" / name), ["val"])
             split = dataset.splits["val"]
             write_dataset(root, {"train": split, "val": split}, dataset.names)
             for file in root.glob("images/train/*.jpg") if size else ():
@@ -137,7 +139,7 @@ def run_rows(dataset, runs):
 
 def plot(path, races):
     colours = {"Boxwright, defaults": "C0", "Ultralytics, defaults": "C3", "Ultralytics, tuned": "C1"}
-    with utils.report.plots.figure(path, 1, len(races), (5 * len(races), 4)) as grid:
+    with plots.figure(path, 1, len(races), (5 * len(races), 4)) as grid:
         for axes, (dataset, runs) in zip(grid, races.items(), strict=True):
             for name, colour in colours.items():
                 own = [run for run in runs if run["name"] == name]

@@ -5,13 +5,18 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from boxwright import utils
+from boxwright.utils.options import cli
+from boxwright.utils.options.detect import DetectOptions
+from boxwright.utils.options.export import ExportOptions
+from boxwright.utils.options.hyp import Hyp
+from boxwright.utils.options.train import TrainOptions
+from boxwright.utils.options.val import ValOptions
 
 COMMANDS = {
-    "train.py": utils.TrainOptions,
-    "val.py": utils.config.ValOptions,
-    "detect.py": utils.config.DetectOptions,
-    "export.py": utils.config.ExportOptions,
+    "train.py": TrainOptions,
+    "val.py": ValOptions,
+    "detect.py": DetectOptions,
+    "export.py": ExportOptions,
 }
 INTRODUCTION = """# Options
 
@@ -37,6 +42,6 @@ ENVIRONMENT = """## Environment variables
 """
 
 if __name__ == "__main__":
-    commands = [f"## {name}\n\n{kind.__doc__}\n\n{utils.cli.reference(kind)}\n" for name, kind in COMMANDS.items()]
-    page = "\n".join([INTRODUCTION, *commands, HYP, utils.cli.reference(utils.Hyp, flags=False) + "\n", ENVIRONMENT])
+    commands = [f"## {name}\n\n{kind.__doc__}\n\n{cli.reference(kind)}\n" for name, kind in COMMANDS.items()]
+    page = "\n".join([INTRODUCTION, *commands, HYP, cli.reference(Hyp, flags=False) + "\n", ENVIRONMENT])
     Path(__file__).with_name("options.md").write_text(page, encoding="utf-8")

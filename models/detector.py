@@ -1,6 +1,7 @@
 """A ModelSpec as an nn.Module."""
 
 import copy
+import hashlib
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,11 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from boxwright import utils
-
-from . import blocks
-from .heads import AnchorFreeHead, AnchorHead, Predictions
-from .spec import Layer, ModelSpec
+from boxwright.models import blocks
+from boxwright.models.heads.anchor import AnchorHead
+from boxwright.models.heads.anchor_free import AnchorFreeHead
+from boxwright.models.heads.base import Head, Predictions
+from boxwright.models.spec import Layer, ModelSpec
+from boxwright.utils.errors import InputError, blame
+from boxwright.utils.options.hyp import Hyp
+from boxwright.utils.training.loss import Loss
 
 MAX_PARAMETERS = 500_000_000
 NORM_MOMENTUM = 0.03
@@ -34,7 +38,7 @@ class Detector(nn.Module):
         maps = {-1: torch.empty(0, 3, _PROBE_SIDE, _PROBE_SIDE)}
         budget = MAX_PARAMETERS
         for number, layer in enumerate(spec.layers):
-            with utils.blame(spec.name, layer.line):
+            with blame(spec.name, layer.line):
                 module, maps[number] = _build(layer, number, [maps[source] for source in layer.sources], budget)
             budget -= _parameter_count(module)
             self.layers.append(module)
@@ -42,14 +46,14 @@ class Detector(nn.Module):
         features = [maps[source] for source in spec.head.sources]
         strides = [_PROBE_SIDE // level.shape[2] for level in features]
         if any(stride * level.shape[2] != _PROBE_SIDE for stride, level in zip(strides, features, strict=True)):
-            raise utils.InputError(
+            raise InputError(
                 "the head's maps are no whole fractions of the image",
                 "Check the layers' strides and padding.",
                 spec.name,
             )
         self.stride = max(_PROBE_SIDE // level.shape[2] for level in maps.values())
         head = AnchorHead if spec.head.kind == "anchor" else AnchorFreeHead
-        self.head = head(spec.head, [level.shape[1] for level in features], strides, len(names))
+        self.head: Head = head(spec.head, [level.shape[1] for level in features], strides, len(names))
         self.spec = spec.with_head(class_width=self.head.class_width) if isinstance(self.head, AnchorFreeHead) else spec
         self._kept = {
             source for number, layer in enumerate(spec.layers) for source in layer.sources if source != number - 1
@@ -69,9 +73,15 @@ class Detector(nn.Module):
     def predict(self, images: Tensor) -> Predictions:
         return self.head.decode(self(images))
 
+    def build_loss(self, hyp: Hyp) -> Loss:
+        return self.head.build_loss(hyp, self.image_size)
+
     @property
     def parameter_count(self) -> int:
         return _parameter_count(self)
+
+    def architecture_digest(self) -> "hashlib._Hash":
+        return hashlib.sha256(repr((self.spec.layers, self.spec.head.kind, self.spec.head.sources)).encode())
 
     def describe(self) -> dict[str, Any]:
         """What a weights file holds besides the weights."""
@@ -103,14 +113,10 @@ class Detector(nn.Module):
         parts = [*self.layers, self.head]
         for number in range(numbers[0]) if len(numbers) == 1 else numbers:
             if number >= len(parts):
-                raise utils.InputError(
-                    f"--freeze reaches layer {number}", f"This model has layers 0 to {len(parts) - 1}."
-                )
+                raise InputError(f"--freeze reaches layer {number}", f"This model has layers 0 to {len(parts) - 1}.")
             parts[number].requires_grad_(False)
         if not any(parameter.requires_grad for parameter in self.parameters()):
-            raise utils.InputError(
-                "--freeze leaves nothing to train", f"Leave at least the head, layer {len(parts) - 1}."
-            )
+            raise InputError("--freeze leaves nothing to train", f"Leave at least the head, layer {len(parts) - 1}.")
 
     def outer_kernels(self) -> list[Tensor]:
         """The kernels that touch the image or give the outputs, which Muon leaves to AdamW."""
@@ -149,7 +155,7 @@ def _build(layer: Layer, number: int, inputs: list[Tensor], budget: int) -> tupl
     try:
         with torch.device("meta"):
             if _parameter_count(construct()) > budget:
-                raise utils.InputError(
+                raise InputError(
                     f"the model passes the limit of {MAX_PARAMETERS:,} parameters", "Check its width and channels."
                 )
         module = construct().eval()
@@ -159,7 +165,7 @@ def _build(layer: Layer, number: int, inputs: list[Tensor], budget: int) -> tupl
             raise ValueError("its output is far larger than the image")
     except (RuntimeError, ValueError, TypeError, IndexError, ZeroDivisionError) as error:
         shapes = " and ".join(f"{x.shape[1]} channels at stride {_PROBE_SIDE / x.shape[2]:g}" for x in inputs)
-        raise utils.InputError(
+        raise InputError(
             f"layer {number} ({layer.block}) does not fit its input of {shapes}: {str(error).rstrip('.')}",
             "Check its sources and arguments.",
         ) from None

@@ -4,9 +4,11 @@ import re
 from pathlib import Path
 from typing import Any
 
-from boxwright import utils
-
-from .spec import HeadSpec, ModelSpec, Scale, make_layer
+from boxwright.models.spec import HeadSpec, ModelSpec, Scale, make_layer
+from boxwright.utils.errors import InputError, blame, suggest
+from boxwright.utils.options.fields import checked
+from boxwright.utils.system import files, text
+from boxwright.utils.system.text import Mapping
 
 FORMAT = 1
 FOLDER = Path(__file__).resolve().parent
@@ -22,7 +24,7 @@ def find(name: str) -> tuple[Path, str]:
     if match := _SIZED_NAME.fullmatch(path.stem):
         family, letter, p6, variant = match.groups()
         candidates.append(path.with_stem(family + ("-p6" if p6 else "") + variant))
-    if utils.files.may_be_packaged(name):
+    if files.may_be_packaged(name):
         candidates += [FOLDER / candidate.with_suffix(".yaml").name for candidate in candidates]
     for candidate in candidates:
         if candidate.is_file():
@@ -32,27 +34,23 @@ def find(name: str) -> tuple[Path, str]:
         for family, variant in (("yolov5", ""), ("yolov5", "6"), ("yolov5", "u"), ("yolov8", ""), ("yolo11", ""))
         for size in "nsmlx"
     ]
-    raise utils.InputError(
-        "no such file", f"Check the path, or name a packaged model. {utils.suggest(path.name, sized)}", name
-    )
+    raise InputError("no such file", f"Check the path, or name a packaged model. {suggest(path.name, sized)}", name)
 
 
-def read(content: utils.text.Mapping, name: str, letter: str) -> ModelSpec:
+def read(content: Mapping, name: str, letter: str) -> ModelSpec:
     _check_keys(content, _KEYS)
-    utils.files.check_format(content.get("format", FORMAT), FORMAT)
+    files.check_format(content.get("format", FORMAT), FORMAT)
     merged: dict[str, Any] = dict(content)
     if "base" in content:
-        merged = utils.text.read_yaml(find(str(content["base"]))[0]) | merged
+        merged = text.read_yaml(find(str(content["base"]))[0]) | merged
     scales = merged.get("scales", {})
     if scales and letter and letter not in scales:
-        raise utils.InputError(
-            f"it has no size '{letter}'", utils.suggest(letter, scales), line=content.lines.get("scales", 0)
-        )
+        raise InputError(f"it has no size '{letter}'", suggest(letter, scales), line=content.lines.get("scales", 0))
     row = dict(scales[letter or next(iter(scales))]) if scales else {}
     # Any other key of a size is an argument for every layer that states one of that name.
     scale = Scale(
         **{
-            key: utils.options.checked(key, row.pop(key), float, 0.01, 1e5)
+            key: checked(key, row.pop(key), float, 0.01, 1e5)
             for key in ("depth", "width", "max_channels")
             if key in row
         }
@@ -60,7 +58,7 @@ def read(content: utils.text.Mapping, name: str, letter: str) -> ModelSpec:
 
     numbers, layers = {"image": -1}, []
     for number, (entry, line) in enumerate(zip(merged["layers"], merged["layers"].lines, strict=True)):
-        with utils.blame("", line):
+        with blame("", line):
             arguments = {
                 key: row.get(key, value) for key, value in entry.items() if key not in ("block", "from", "name")
             }
@@ -69,7 +67,7 @@ def read(content: utils.text.Mapping, name: str, letter: str) -> ModelSpec:
                 make_layer(entry["block"], _sources(entry.get("from", "previous"), numbers), arguments, line, scale)
             )
             numbers[entry.get("name", "previous")] = number
-    with utils.blame("", content.lines.get("head", 0)):
+    with blame("", content.lines.get("head", 0)):
         head = _head(merged["head"], numbers)
     return ModelSpec(name, tuple(layers), head, merged.get("activation", "silu"))
 
@@ -77,14 +75,14 @@ def read(content: utils.text.Mapping, name: str, letter: str) -> ModelSpec:
 def read_anchors(anchors: Any) -> dict[str, Any]:
     """The fields of a HeadSpec for a yaml's anchors: a row of sizes for each level, or their number."""
     if isinstance(anchors, list):
-        return {"anchors": tuple(utils.options.checked("anchors", row, tuple[float, ...]) for row in anchors)}
-    return {"anchor_count": round(utils.options.checked("anchors", anchors, float))}
+        return {"anchors": tuple(checked("anchors", row, tuple[float, ...]) for row in anchors)}
+    return {"anchor_count": round(checked("anchors", anchors, float))}
 
 
-def _head(entry: utils.text.Mapping, numbers: dict[str, int]) -> HeadSpec:
+def _head(entry: Mapping, numbers: dict[str, int]) -> HeadSpec:
     _check_keys(entry, _HEAD_KEYS)
-    kind = utils.options.checked("kind", entry["kind"], HeadSpec.__annotations__["kind"])
-    separable = utils.options.checked("separable", entry.get("separable", False), bool)
+    kind = checked("kind", entry["kind"], HeadSpec.__annotations__["kind"])
+    separable = checked("separable", entry.get("separable", False), bool)
     return HeadSpec(
         kind, _sources(entry["from"], numbers), separable=separable, **read_anchors(entry.get("anchors", 0))
     )
@@ -94,11 +92,11 @@ def _sources(names: str | list[str], numbers: dict[str, int]) -> tuple[int, ...]
     names = [names] if isinstance(names, str) else names
     for name in names:
         if name not in numbers:
-            raise utils.InputError(f"no earlier layer is named '{name}'", utils.suggest(name, numbers))
+            raise InputError(f"no earlier layer is named '{name}'", suggest(name, numbers))
     return tuple(numbers[name] for name in names)
 
 
-def _check_keys(content: utils.text.Mapping, known: tuple[str, ...]) -> None:
+def _check_keys(content: Mapping, known: tuple[str, ...]) -> None:
     for key in content:
         if key not in known:
-            raise utils.InputError(f"unknown key '{key}'", utils.suggest(key, known), line=content.lines[key])
+            raise InputError(f"unknown key '{key}'", suggest(key, known), line=content.lines[key])

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from boxwright import utils
-
-from .blocks import ACTIVATIONS, BLOCKS
+from boxwright.models.blocks import ACTIVATIONS, BLOCKS
+from boxwright.utils.errors import InputError, suggest
+from boxwright.utils.options.fields import checked
 
 MAX_LAYERS = 1000
 MAX_LEVELS = 5
@@ -52,14 +52,14 @@ class HeadSpec:
 
     def __post_init__(self) -> None:
         if not 1 <= len(self.sources) <= MAX_LEVELS:
-            raise utils.InputError(f"the head has {len(self.sources)} levels", f"Give it 1 to {MAX_LEVELS}.")
+            raise InputError(f"the head has {len(self.sources)} levels", f"Give it 1 to {MAX_LEVELS}.")
         rows_fit = len(self.anchors) == len(self.sources) and all(
             len(row) % 2 == 0 and 1 <= len(row) // 2 <= MAX_ANCHORS and all(0 < side < 1e5 for side in row)
             for row in self.anchors
         )
         if self.kind == "anchor" and not (rows_fit if self.anchors else 1 <= self.anchor_count <= MAX_ANCHORS):
             remedy = f"Give each level 1 to {MAX_ANCHORS} pairs of width and height, or give their number."
-            raise utils.InputError(f"the anchors do not fit the head's {len(self.sources)} levels", remedy)
+            raise InputError(f"the anchors do not fit the head's {len(self.sources)} levels", remedy)
 
 
 @dataclass(frozen=True)
@@ -72,17 +72,17 @@ class ModelSpec:
 
     def __post_init__(self) -> None:
         if len(self.layers) > MAX_LAYERS:
-            raise utils.InputError(f"it has more than the limit of {MAX_LAYERS} layers", "Make it smaller.")
+            raise InputError(f"it has more than the limit of {MAX_LAYERS} layers", "Make it smaller.")
         readers = [(layer.sources, layer.line) for layer in self.layers] + [(self.head.sources, 0)]
         for number, (sources, line) in enumerate(readers):
             if not sources or not all(-1 <= source < number for source in sources):
-                raise utils.InputError(
+                raise InputError(
                     f"layer {number} takes its input from {list(sources)}", "Name earlier layers only.", line=line
                 )
         named = [(name, layer.line) for layer in self.layers for name in layer.activations.values()]
         for name, line in [(self.activation, 0), *named]:
             if (key := name.partition(" ")[0]) not in ACTIVATIONS:
-                raise utils.InputError(f"unknown activation '{key}'", utils.suggest(key, ACTIVATIONS), line=line)
+                raise InputError(f"unknown activation '{key}'", suggest(key, ACTIVATIONS), line=line)
 
     def with_head(self, **changes: Any) -> "ModelSpec":
         return dataclasses.replace(self, head=dataclasses.replace(self.head, **changes))
@@ -116,20 +116,20 @@ def make_layer(
 ) -> Layer:
     """A layer from arguments that may still be text. `repeats` on a block that has none chains copies of it."""
     if block not in BLOCKS:
-        raise utils.InputError(f"unknown block '{block}'", utils.suggest(block, BLOCKS))
+        raise InputError(f"unknown block '{block}'", suggest(block, BLOCKS))
     _, *parameters = inspect.signature(BLOCKS[block]).parameters.values()
     hints = {"repeats": int} | {parameter.name: parameter.annotation for parameter in parameters}
     values = {}
     for name, value in arguments.items():
         if name not in hints:
-            raise utils.InputError(f"{block} has no argument '{name}'", utils.suggest(name, hints))
-        values[name] = utils.options.checked(name, value, hints[name])
+            raise InputError(f"{block} has no argument '{name}'", suggest(name, hints))
+        values[name] = checked(name, value, hints[name])
     if missing := [p.name for p in parameters if p.default is p.empty and p.name not in values]:
-        raise utils.InputError(f"{block} needs '{missing[0]}'", "Add it.")
+        raise InputError(f"{block} needs '{missing[0]}'", "Add it.")
     if scale:
         values |= {name: getattr(scale, name)(values[name]) for name in ("repeats", "channels") if name in values}
     for name, value in values.items():
         if not isinstance(value, bool | str):
-            utils.options.checked(name, value, hints[name], *_LIMITS.get(name, _SMALL))
+            checked(name, value, hints[name], *_LIMITS.get(name, _SMALL))
     copies = 1 if any(parameter.name == "repeats" for parameter in parameters) else values.pop("repeats", 1)
     return Layer(block, sources, values, copies, line=line)

@@ -8,15 +8,17 @@ from typing import Any
 
 from torch import Tensor
 
-from boxwright import utils
-
-from . import families
-from .detector import Detector
-from .foreign import darknet, peer_checkpoint, peer_yaml
-from .foreign.onnx_file import OnnxNetwork
-from .predictor import Network, Predictor
-from .spec import ModelSpec
-from .suppression import Suppression
+from boxwright.models import families
+from boxwright.models.detector import Detector
+from boxwright.models.foreign import darknet, peer_checkpoint, peer_yaml
+from boxwright.models.spec import ModelSpec
+from boxwright.utils import errors
+from boxwright.utils.data import cache
+from boxwright.utils.data.sources import download
+from boxwright.utils.errors import InputError, blame
+from boxwright.utils.plugin import NO_PLUGIN, Plugin
+from boxwright.utils.system import console, files, text
+from boxwright.utils.training.checkpoint import FORMAT
 
 _LITTLE = 0.5  # of the parameters, below which a transfer is probably a mistake
 # Darknet and Pascal VOC have their own names for six of COCO's classes.
@@ -37,35 +39,14 @@ _RELEASES = {
 }
 
 
-def load(
-    path: str | Path, *, cfg: str = "", device: str = "", imgsz: int | Sequence[int] = (), half: bool = False
-) -> Predictor:
-    """Open a weights file as a callable from images (paths, RGB arrays or PIL) to boxes, scores and class names."""
-    config = utils.config.ModelOptions(
-        **utils.options.parse(
-            utils.config.ModelOptions, {"weights": path, "cfg": cfg, "device": device, "imgsz": imgsz, "half": half}
-        )
-    )
-    return open_predictor(config, Suppression())
-
-
-def open_predictor(config: utils.config.ModelOptions, suppression: Suppression, augment: bool = False) -> Predictor:
-    device = utils.hardware.select_device(config.device)
-    is_onnx = Path(config.weights).suffix == ".onnx" and not config.cfg
-    network: Network = (
-        OnnxNetwork(_find(config.weights), device) if is_onnx else read_weights(config.weights, config.cfg)
-    )
-    return Predictor(network, device, size=config.imgsz, half=config.half, augment=augment, suppression=suppression)
-
-
-def read_spec(name: str) -> ModelSpec:
+def read_spec(name: str, plugin: Plugin = NO_PLUGIN) -> ModelSpec:
     """An architecture from our yaml, a YOLOv5 or Ultralytics yaml, or a Darknet cfg."""
     if Path(name).suffix == ".cfg":
         with _understanding(name):
             return darknet.read_cfg(Path(name).expanduser()).spec
     path, letter = families.find(name)
     with _understanding(path):
-        content = utils.text.read_yaml(path)
+        content = text.read_yaml(path)
         title = Path(name).stem if path.parent == families.FOLDER else name
         return (peer_yaml.read if "backbone" in content else families.read)(content, title, letter)
 
@@ -75,10 +56,10 @@ def is_darknet(weights: str) -> bool:
     return re.search(r"\.(weights|backup|conv(\.\d+)?|\d+)$", weights) is not None
 
 
-def read_weights(name: str, cfg: str = "") -> Detector:
+def read_weights(name: str, cfg: str = "", plugin: Plugin = NO_PLUGIN) -> Detector:
     """A trained model from our checkpoint, a YOLOv5 or Ultralytics one, or whole Darknet weights."""
     if cfg and not is_darknet(name):
-        raise utils.InputError("--cfg goes with Darknet weights only: other files hold their architecture", "Drop it.")
+        raise InputError("--cfg goes with Darknet weights only: other files hold their architecture", "Drop it.")
     return _read(name, cfg, partial=False)[0]
 
 
@@ -87,7 +68,7 @@ def read_for_transfer(name: str, cfg: str) -> tuple[Detector, dict[str, Tensor]]
     return _read(name, cfg, partial=True)
 
 
-def restore(checkpoint: dict[str, Any]) -> Detector:
+def restore(checkpoint: dict[str, Any], plugin: Plugin = NO_PLUGIN) -> Detector:
     """The averaged model of one of our checkpoints."""
     model = Detector(ModelSpec.from_dict(checkpoint["architecture"]), checkpoint["names"], checkpoint["image_size"])
     model.data = checkpoint["data"]
@@ -117,9 +98,9 @@ def transfer(source: Detector, state: dict[str, Tensor], model: Detector) -> Non
             copied += tensor.numel() if key in parameters else 0
 
     share = copied / model.parameter_count
-    utils.console.say(f"Weights: {copied:,} of {model.parameter_count:,} parameters ({share:.1%}) are transferred.")
+    console.say(f"Weights: {copied:,} of {model.parameter_count:,} parameters ({share:.1%}) are transferred.")
     if share < _LITTLE:
-        utils.console.warn(
+        console.warn(
             "little was transferred. If --cfg is not meant to differ from the weights' own architecture, drop it."
         )
     rows_moved = any(
@@ -131,7 +112,7 @@ def transfer(source: Detector, state: dict[str, Tensor], model: Detector) -> Non
         "new": [name for number, name in enumerate(model.names) if number not in kept.values()],
         "dropped": [name for number, name in enumerate(source.names) if number not in kept],
     }
-    utils.console.table((f"classes {verb}", utils.console.listing(names) or "none") for verb, names in groups.items())
+    console.table((f"classes {verb}", console.listing(names) or "none") for verb, names in groups.items())
 
 
 def match_names(names: Sequence[str], others: Sequence[str]) -> dict[int, int]:
@@ -146,9 +127,9 @@ def match_names(names: Sequence[str], others: Sequence[str]) -> dict[int, int]:
 
 
 def _read(name: str, cfg: str, partial: bool) -> tuple[Detector, dict[str, Tensor]]:
-    path = _find(name)
+    path = find_weights(name)
     if path.suffix == ".onnx":
-        raise utils.InputError(
+        raise InputError(
             "an ONNX file can be run, but not trained or exported", "Give the .pt that it was made from.", path
         )
     with _understanding(path):
@@ -156,40 +137,38 @@ def _read(name: str, cfg: str, partial: bool) -> tuple[Detector, dict[str, Tenso
             return darknet.read_weights(path, cfg, partial)
         checkpoint = peer_checkpoint.unpickle(path)
         if "format" in checkpoint and "architecture" in checkpoint:
-            utils.files.check_format(checkpoint["format"], utils.training.checkpoint.FORMAT)
+            files.check_format(checkpoint["format"], FORMAT)
             model = restore(checkpoint)
         else:
             model = peer_checkpoint.convert(checkpoint, path)
         if not all(tensor.isfinite().all() for tensor in model.state_dict().values()):
-            raise utils.InputError(
+            raise InputError(
                 "its weights are not finite: the run that wrote it had diverged", "Use an earlier checkpoint."
             )
     return model, model.state_dict()
 
 
-def _find(name: str) -> Path:
+def find_weights(name: str) -> Path:
     """A weights file, fetched from its makers' release if it is one of theirs and is not on disk."""
     path = Path(name).expanduser()
     for pattern, (address, licence) in _RELEASES.items():
         if not path.exists() and re.fullmatch(pattern, name):
-            with utils.files.locked(utils.data.cache.folder() / "weights.lock"):
+            with files.locked(cache.folder() / "weights.lock"):
                 if not path.exists():
-                    utils.console.say(
+                    console.say(
                         f"Fetching {address}/{name}. These weights are Ultralytics', under the {licence} licence, "
                         "which may extend to models trained from them."
                     )
-                    utils.data.download.fetch(
-                        f"{address}/{name}", path, f"Fetch it yourself, and put it into {Path.cwd()}."
-                    )
+                    download.fetch(f"{address}/{name}", path, f"Fetch it yourself, and put it into {Path.cwd()}.")
     if not path.is_file():
-        raise utils.InputError("no such weights file", "Check the path.", name)
+        raise InputError("no such weights file", "Check the path.", name)
     return path
 
 
 @contextmanager
 def _understanding(path: str | Path) -> Iterator[None]:
     """A model file may hold any structure at all. One that a reader trips over is the file's fault."""
-    with utils.blame(path):
+    with blame(path):
         try:
             yield
         except (
@@ -201,12 +180,12 @@ def _understanding(path: str | Path) -> Iterator[None]:
             RuntimeError,
             StopIteration,
         ) as error:
-            if utils.errors.as_failure(error):
+            if errors.as_failure(error):
                 raise
             cause = (
                 f"it lacks {error}" if isinstance(error, KeyError) else " ".join(str(error).split())[:200].rstrip(".")
             )
-            raise utils.InputError(
+            raise InputError(
                 f"not a model that can be read: {cause}",
                 "Check that the file is whole, and of a kind that docs/models.md lists.",
             ) from None

@@ -18,9 +18,10 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import tape
 
-from boxwright import models, train, utils
-
-Step = utils.training.Step
+from boxwright import train
+from boxwright.utils.system import hardware
+from boxwright.utils.training import network
+from boxwright.utils.training.step import Step
 
 
 def before_each_step(patch, action):
@@ -100,11 +101,11 @@ def taped(patch):
 
 def large_model(patch):
     """Let the tests' small models count as large ones, whose gradients DDP sums."""
-    patch(utils.training.network, "LARGE_MODEL", 0)
+    patch(network, "LARGE_MODEL", 0)
 
 
 def scarce_memory(patch, free):
-    patch(utils.hardware, "available_memory", lambda: free)
+    patch(hardware, "available_memory", lambda: free)
 
 
 def record(patch, file):
@@ -139,7 +140,7 @@ def record(patch, file):
 
 def trials(patch, by_seed):
     """Make the trials of a search that have these seeds go wrong, each in its own way."""
-    original = models.prepare
+    original = train.prepare
 
     def prepare(config, hyp, dataset):
         model = original(config, hyp, dataset)
@@ -155,13 +156,13 @@ def trials(patch, by_seed):
                 model.layers[0].conv.weight.data[0] = 1e38
         return model
 
-    patch(models, "prepare", prepare)
+    patch(train, "prepare", prepare)
 
 
 if "FAULT" in os.environ:
     description = json.loads(os.environ["FAULT"])
     if description.pop("fp16", False):  # stand in for a GPU, where --amp auto means fp16
-        utils.hardware.select_precision = lambda request, _device: "fp16" if request == "auto" else request
+        hardware.select_precision = lambda request, _device: "fp16" if request == "auto" else request
     for name in description.pop("also", ()):
         globals()[name](setattr)
     if str(description.pop("rank", os.environ.get("RANK"))) == str(os.environ.get("RANK")):

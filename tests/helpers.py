@@ -17,24 +17,31 @@ import numpy as np
 import torch
 from forked import Forked
 
-from boxwright import models, utils
-from boxwright.utils import training
-from boxwright.utils.data import demo
+from boxwright.models.detector import Detector
+from boxwright.models.weights import read_spec
+from boxwright.utils.data.samples.batches import Batch
+from boxwright.utils.data.sources import demo
+from boxwright.utils.options.hyp import Hyp
+from boxwright.utils.system.dist import World
+from boxwright.utils.training.assembly import build_step
+from boxwright.utils.training.loss import loss_of
+from boxwright.utils.training.network import Execution
+from boxwright.utils.training.recipe import Rates, Recipe
 
 ROOT = Path(__file__).resolve().parent.parent
 SAMPLES = ROOT / "tests" / "samples"
 HEADS = [str(SAMPLES / "free.yaml"), str(SAMPLES / "anchor.yaml")]
-RATES = training.recipe.Rates(0.01, 0.01, 0.9)
+RATES = Rates(0.01, 0.01, 0.9)
 
 
 def make_step(precision="off", cfg=HEADS[1], graphs="off", device="cpu", compile=False, freeze=(), size=64, **hyp):
     """A step and its model, for three classes."""
     torch.manual_seed(0)
-    model, recipe = models.Detector(models.read_spec(cfg), "abc", size), training.Recipe(utils.Hyp(**hyp), 1, 2, 2)
+    model, recipe = Detector(read_spec(cfg), "abc", size), Recipe(Hyp(**hyp), 1, 2, 2)
     model.to(device, memory_format=torch.channels_last).freeze(freeze)
-    execution = training.Execution([torch.device(device)], utils.World(), compile=compile)
-    loss, choice = models.build_loss(model, recipe.hyp), execution.choose_graphs(graphs, model)
-    return training.build_step(model, loss, recipe, execution, choice, precision)[1], model
+    execution = Execution([torch.device(device)], World(), compile=compile)
+    loss, choice = model.build_loss(recipe.hyp), execution.choose_graphs(graphs, model)
+    return build_step(model, loss, recipe, execution, choice, precision)[1], model
 
 
 def make_batch(seed=0, boxes=1, size=64, count=2):
@@ -43,11 +50,11 @@ def make_batch(seed=0, boxes=1, size=64, count=2):
     low = random.uniform(0, size / 2, (boxes, 2))
     corners = np.hstack([low, low + random.uniform(size / 8, size / 2, (boxes, 2))])
     targets = np.column_stack([random.integers(count, size=boxes), random.integers(3, size=boxes), corners])
-    return utils.data.Batch(pixels, np.float32(targets), np.float32(random.uniform(0.9, 1.1, (count, 3))), [], [])
+    return Batch(pixels, np.float32(targets), np.float32(random.uniform(0.9, 1.1, (count, 3))), [], [])
 
 
 def loss_terms(loss, outputs, targets, size=(64, 64)):
-    return training.loss_of(loss, outputs, np.asarray(targets, np.float32).reshape(-1, 6), size).terms()
+    return loss_of(loss, outputs, np.asarray(targets, np.float32).reshape(-1, 6), size).terms()
 
 
 def write_tiny_dataset(root, train=24, val=6):

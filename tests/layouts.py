@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from boxwright.utils import data
+from boxwright.utils.data.dataset import load_dataset
 
 NAMES = ["cat", "dog"]
 SIZE = 200, 100
@@ -106,7 +106,7 @@ def darknet(root="set"):
 
 
 def load(source, skip_bad=False, **options):
-    dataset = data.load_dataset(str(source), ["train", "val"], also=["test"], **options)
+    dataset = load_dataset(str(source), ["train", "val"], also=["test"], **options)
     dataset.check(["train", "val"], skip_bad)
     return dataset
 

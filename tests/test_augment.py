@@ -11,12 +11,19 @@ import pytest
 import torch
 from helpers import write_tiny_dataset
 
-from boxwright import utils
-from boxwright.utils import data, images
-from boxwright.utils.data import plan, render
+from boxwright.utils import images
+from boxwright.utils.data.dataset import load_dataset
+from boxwright.utils.data.samples import plan, render
+from boxwright.utils.data.samples.batches import TrainingBatches
+from boxwright.utils.data.samples.image_cache import ImageStore, cache_images
+from boxwright.utils.data.samples.loader import Loader
+from boxwright.utils.data.samples.render import to_input
+from boxwright.utils.data.samples.sampler import Epoch, Sampler, class_weights
+from boxwright.utils.options.hyp import Hyp
+from boxwright.utils.system.dist import World
 
 CPU = torch.device("cpu")
-STILL = utils.Hyp(hsv_h=0, hsv_s=0, hsv_v=0, translate=0, scale=0, fliplr=0, mosaic=0)
+STILL = Hyp(hsv_h=0, hsv_s=0, hsv_v=0, translate=0, scale=0, fliplr=0, mosaic=0)
 AUGMENTATIONS = {
     "none": {},
     "flips": {"fliplr": 0.5, "flipud": 0.5},
@@ -85,28 +92,28 @@ def test_a_still_plan_copies_its_source():
 def test_colour_equals_the_standard_librarys_hsv():
     pixels = torch.randint(0, 256, (2, 20, 20, 3), generator=torch.Generator().manual_seed(0), dtype=torch.uint8)
     pixels[:, 0, :3] = torch.tensor([[0, 0, 0], [90, 90, 90], [255, 255, 0]])
-    gains = torch.tensor([[1.1, 1.6, 0.7], [0.9, 0.4, 1.4]])
-    result = data.to_input(pixels, gains)
+    colour_factors = torch.tensor([[1.1, 1.6, 0.7], [0.9, 0.4, 1.4]])
+    result = to_input(pixels, colour_factors)
     assert result.is_contiguous(memory_format=torch.channels_last)
-    for image, coloured, gain in zip(pixels, result, gains.numpy(), strict=True):
+    for image, coloured, gain in zip(pixels, result, colour_factors.numpy(), strict=True):
         hsv = np.array([colorsys.rgb_to_hsv(*pixel) for pixel in image.view(-1, 3).numpy() / 255]) * gain
         expected = [colorsys.hsv_to_rgb(hue % 1, min(saturation, 1), min(value, 1)) for hue, saturation, value in hsv]
         np.testing.assert_allclose(coloured.flatten(1).T, expected, atol=1e-5)
 
 
 def maker(source, batch_size=6, rank=0, size=1, cache="off", rect=False, multi_scale=False):
-    store = data.ImageStore(data.load_dataset(str(source), ["train"]).splits["train"], 64)
-    data.cache_images([store], cache)
-    sampler = data.Sampler(store.split, 3, batch_size, 64, 16, rect=rect, multi_scale=multi_scale)
-    return data.TrainingBatches(store, sampler, utils.Hyp(mixup=0.3, degrees=10), utils.World(rank, size), 10**9)
+    store = ImageStore(load_dataset(str(source), ["train"]).splits["train"], 64)
+    cache_images([store], cache)
+    sampler = Sampler(store.split, 3, batch_size, 64, 16, rect=rect, multi_scale=multi_scale)
+    return TrainingBatches(store, sampler, Hyp(mixup=0.3, degrees=10), World(rank, size), 10**9)
 
 
 def stream(batches, workers=0):
-    with data.Loader(batches, workers, CPU) as loader:
+    with Loader(batches, workers, CPU) as loader:
         return [
-            (batch.images, batch.targets, batch.gains)
+            (batch.images, batch.targets, batch.colour_factors)
             for epoch in range(2)
-            for batch in loader.batches((data.Epoch(epoch), number) for number in range(4))
+            for batch in loader.batches((Epoch(epoch), number) for number in range(4))
         ]
 
 
@@ -135,7 +142,7 @@ def test_ranks_take_slices_of_one_batch(tiny, options):
 
 def test_an_epoch_has_every_image_and_no_batch_is_its_own_partner(tiny):
     batches = maker(tiny["data"], batch_size=5)
-    samples = [batches[data.Epoch(0), number].sources for number in range(5)]
+    samples = [batches[Epoch(0), number].sources for number in range(5)]
     assert {sample[0] for batch in samples for sample in batch} == set(range(24)) and len(samples[-1]) == 5
     for batch in samples:
         assert not {sample[0] for sample in batch} & {image for sample in batch for image in sample[1:]}
@@ -143,7 +150,7 @@ def test_an_epoch_has_every_image_and_no_batch_is_its_own_partner(tiny):
 
 def test_class_weights_decide_which_images_are_drawn(tiny):
     sampler = maker(tiny["data"]).sampler
-    drawn = sampler.order(data.Epoch(1, class_weights=data.class_weights([10, 10, 10], np.array([1, 1, 0.2]))))
+    drawn = sampler.order(Epoch(1, class_weights=class_weights([10, 10, 10], np.array([1, 1, 0.2]))))
     assert all(2 in sampler.split.labels(image).classes for image in drawn.flat)
 
 
@@ -152,19 +159,19 @@ def test_rect_batches_hold_images_of_like_shape():
     for number, path in enumerate(sorted(root.glob("images/train/*"))):
         images.write(path, images.resize(images.read(path), (128, 60) if number % 2 else (30, 128)))
     batches = maker(root / "data.yaml", rect=True)
-    assert {batches[data.Epoch(0), number].images.shape[1:3] for number in range(2)} == {(32, 64), (64, 16)}
+    assert {batches[Epoch(0), number].images.shape[1:3] for number in range(2)} == {(32, 64), (64, 16)}
 
 
 def test_an_uncached_image_is_decoded_about_once_an_epoch(monkeypatch):
     batches = maker(write_tiny_dataset(Path("set"), train=300) / "data.yaml", batch_size=1)
     reads = Counter()
     original = images.read_shrunk
-    batches.hyp = utils.Hyp()
+    batches.hyp = Hyp()
     monkeypatch.setattr(
         images, "read_shrunk", lambda path, *rest: reads.update([number >= 72]) or original(path, *rest)
     )
     for number in range(300):
-        batches[data.Epoch(0), number]
+        batches[Epoch(0), number]
     assert reads[True] == 300 - 72
 
 

@@ -22,7 +22,13 @@ from helpers import (
     torchrun,
 )
 
-from boxwright import export, models, train, utils, val
+from boxwright import export, train, val
+from boxwright.models.detector import Detector
+from boxwright.models.weights import read_spec
+from boxwright.utils.data.samples import loader
+from boxwright.utils.data.samples.batches import Batch
+from boxwright.utils.errors import InputError
+from boxwright.utils.options.hyp import Hyp
 
 REHEARSAL = os.environ.get("TEST_DEVICE") == "cpu"
 DEVICE = "cpu" if REHEARSAL else "cuda:0"
@@ -82,7 +88,7 @@ def test_a_compiled_step_is_replayed():
 
 
 def test_training_goes_on_eagerly_after_a_failed_capture(monkeypatch, capsys):
-    monkeypatch.setattr(utils.training.graphs, "PROVEN_ON_A_GPU", True)
+    monkeypatch.setattr("boxwright.utils.training.graphs.PROVEN_ON_A_GPU", True)
     step, model = make_step(graphs="auto", device=DEVICE)
     model.layers[0].register_forward_hook(lambda _module, _inputs, output: output + 0 * output.sum().item())
     assert all(step([make_batch(seed)], RATES, 0).applied for seed in range(3))
@@ -102,9 +108,9 @@ def test_a_deterministic_resume_is_exact(gpu, cfg, graphs):
 @needs_one
 @pytest.mark.parametrize("cfg", HEADS)
 def test_the_loss_is_the_cpus_and_never_waits_for_the_device(cfg):
-    model = models.Detector(models.read_spec(cfg), "abc", 64)
+    model = Detector(read_spec(cfg), "abc", 64)
     images, targets = torch.rand(2, 3, 64, 64), [0, 1, 10.0, 10, 34, 34]
-    loss, outputs = models.build_loss(model, utils.Hyp()), [output.detach() for output in model(images)]
+    loss, outputs = model.build_loss(Hyp()), [output.detach() for output in model(images)]
     expected, on_device = loss_terms(loss, outputs, targets), [output.cuda() for output in outputs]
     model.cuda()
     torch.cuda.set_sync_debug_mode("error")
@@ -118,10 +124,8 @@ def test_the_loss_is_the_cpus_and_never_waits_for_the_device(cfg):
 @needs_one
 def test_batches_that_are_copied_ahead_arrive_whole():
     pixels = [torch.full((64, 640, 640, 3), value, dtype=torch.uint8).pin_memory() for value in range(8)]
-    batches = (utils.data.Batch(images, None, None, [], []) for images in pixels)
-    ends = [
-        batch.images.float().aminmax() for batch in utils.data.loader.copied_ahead(batches, torch.device("cuda", 0))
-    ]
+    batches = (Batch(images, None, None, [], []) for images in pixels)
+    ends = [batch.images.float().aminmax() for batch in loader.copied_ahead(batches, torch.device("cuda", 0))]
     assert [(low.item(), high.item()) for low, high in ends] == [(value, value) for value in range(8)]
 
 
@@ -160,7 +164,7 @@ def test_data_parallel(gpu, capsys):
         status_of(train.run(**gpu | {"device": "0,1"}))["state"] == "finished"
         and "DDP is faster" in capsys.readouterr().out
     )
-    with pytest.raises(utils.InputError, match="torchrun"):
+    with pytest.raises(InputError, match="torchrun"):
         train.run(**gpu | {"device": "0,1"}, sync_bn=True)
 
 

@@ -14,9 +14,13 @@ import pytest
 from helpers import command, rows
 from layouts import EXPECTED, content, load, put, put_image
 
-from boxwright import train, utils
-from boxwright.utils import data
-from boxwright.utils.data import overlap, scan
+from boxwright import train
+from boxwright.utils.data.dataset import load_dataset
+from boxwright.utils.data.samples.image_cache import ImageStore, cache_images
+from boxwright.utils.data.sources import scan
+from boxwright.utils.data.sources.record import CROWD
+from boxwright.utils.errors import InputError
+from boxwright.utils.system import hardware, overlap
 
 FORMATS = [layouts.yolo, layouts.coco, layouts.voc, layouts.darknet]
 LABEL = Path("set/labels/train/b.txt")
@@ -24,7 +28,7 @@ TRAIN_JSON = Path("set/annotations/instances_train2017.json")
 
 
 def refusal(source="set"):
-    with pytest.raises(utils.InputError) as caught:
+    with pytest.raises(InputError) as caught:
         load(source)
     return str(caught.value)
 
@@ -115,7 +119,7 @@ def test_ways_to_write_the_yaml(text):
     ids=lambda text: repr(text)[:30],
 )
 def test_bad_yaml_is_refused(text, message):
-    with pytest.raises(utils.InputError, match=message):
+    with pytest.raises(InputError, match=message):
         load(put(layouts.yolo(), text))
 
 
@@ -278,18 +282,18 @@ def test_the_image_cache_falls_back_and_evicts_the_least_recently_used(monkeypat
     monkeypatch.setenv("BOXWRIGHT_CACHE", "cache")
     monkeypatch.setenv("BOXWRIGHT_CACHE_LIMIT_GB", "0.00012")
     split = load(layouts.yolo()).splits["train"]
-    first, second, third, large = (data.ImageStore(split, side) for side in (100, 102, 104, 200))
+    first, second, third, large = (ImageStore(split, side) for side in (100, 102, 104, 200))
     for store in (first, second, first, third):
-        assert data.cache_images([store], "auto") == "ram"
+        assert cache_images([store], "auto") == "ram"
         time.sleep(0.02)
     assert [store.file.exists() for store in (first, second, third)] == [True, False, True]
-    assert data.cache_images([large], "ram") == "off" and "BOXWRIGHT_CACHE_LIMIT_GB" in capsys.readouterr().out
-    monkeypatch.setattr(utils.hardware, "available_memory", lambda: 1000)
-    assert [data.cache_images([first], request) for request in ("auto", "ram")] == ["off", "disk"]
+    assert cache_images([large], "ram") == "off" and "BOXWRIGHT_CACHE_LIMIT_GB" in capsys.readouterr().out
+    monkeypatch.setattr(hardware, "available_memory", lambda: 1000)
+    assert [cache_images([first], request) for request in ("auto", "ram")] == ["off", "disk"]
 
 
 def test_a_cgroups_limits_count(monkeypatch):
-    monkeypatch.setattr(utils.hardware, "_cgroups", lambda _: [Path("group")])
+    monkeypatch.setattr(hardware, "_cgroups", lambda _: [Path("group")])
     for name, value in {
         "memory.max": "5000",
         "memory.current": "3000",
@@ -297,7 +301,7 @@ def test_a_cgroups_limits_count(monkeypatch):
         "cpu.max": "50000 100000",
     }.items():
         put(f"group/{name}", value)
-    assert (utils.hardware.available_memory(), utils.hardware.cpu_count()) == (2500, 1)
+    assert (hardware.available_memory(), hardware.cpu_count()) == (2500, 1)
 
 
 def test_coco_as_tools_export_it():
@@ -317,7 +321,7 @@ def test_coco_as_tools_export_it():
     put("set/annotations/instances_val2017.json", json.dumps(layouts.coco_json(layouts.BOXES["val"], ids=(90, 0))))
     dataset = load("set")
     assert content(dataset) == EXPECTED and dataset.names == ("cat", "dog")
-    assert dataset.splits["train"].labels(2).flags.tolist() == [data.CROWD]
+    assert dataset.splits["train"].labels(2).flags.tolist() == [CROWD]
     assert (dataset.category_ids("val"), dataset.splits["train"].image_id(0)) == ({"cat": 90, "dog": 0}, "image100")
 
 
@@ -405,7 +409,7 @@ def test_check_reports_before_any_training(tiny):
 def test_check_lists_every_problem_and_fails_as_training_would(tiny):
     layouts.yolo()
     put(LABEL, "7 0.5 0.5 0.2 0.2\n" * 150)
-    with pytest.raises(utils.InputError, match="and 50 more"):
+    with pytest.raises(InputError, match="and 50 more"):
         train.run(data="set", cfg=tiny["cfg"], imgsz=64, check=True)
     assert [row["line"] for row in rows("runs/train/exp/problems.csv") if row["kind"] == "bad_label"] == [
         str(line) for line in range(1, 151)
@@ -421,7 +425,7 @@ def test_check_lists_every_problem_and_fails_as_training_would(tiny):
     ],
 )
 def test_real_datasets_work_as_they_lie(shared, name, expected):
-    splits = data.load_dataset(str(shared / "data" / name), list(expected)).splits
+    splits = load_dataset(str(shared / "data" / name), list(expected)).splits
     assert {split: (len(splits[split]), len(splits[split].index.boxes)) for split in expected} == expected
 
 
@@ -476,7 +480,7 @@ def test_fuzzed_files_give_a_result_or_a_refusal(write, file):
             assert all(
                 0 <= box[0] < box[2] <= split.size(at)[0] for at in range(len(split)) for box in split.labels(at).boxes
             )
-        except utils.InputError as error:
+        except InputError as error:
             assert "set" in str(error)
 
 

@@ -14,8 +14,16 @@ import yaml
 from helpers import command, file_server, finish, rows, serve, start, wait_for
 from PIL import Image
 
-from boxwright import detect, models, utils, val
+from boxwright import detect, models, val
+from boxwright.models.detector import Detector
+from boxwright.models.inference.loading import open_predictor
+from boxwright.models.inference.predictor import Predictor
+from boxwright.models.weights import read_spec
+from boxwright.utils import boxes, images
+from boxwright.utils.errors import InputError
 from boxwright.utils.media import reader
+from boxwright.utils.options.model import ModelOptions
+from boxwright.utils.training.checkpoint import load, save
 
 
 @pytest.fixture
@@ -47,9 +55,9 @@ def test_load_takes_paths_arrays_and_pil(weights, photo):
         and found.names[0] == model.names[found.classes[0]]
         and len(model(photo, conf=0.1, iou=1)) > len(found)
     )
-    for other in model([str(photo), Image.open(photo), utils.images.read(photo)], conf=0.1):
+    for other in model([str(photo), Image.open(photo), images.read(photo)], conf=0.1):
         np.testing.assert_allclose(other.boxes, found.boxes, atol=0.5)
-    doubled = model(utils.images.read(photo).repeat(2, 0).repeat(2, 1), conf=0.1)
+    doubled = model(images.read(photo).repeat(2, 0).repeat(2, 1), conf=0.1)
     np.testing.assert_allclose(doubled.boxes, 2 * found.boxes, atol=0.5)
 
 
@@ -90,7 +98,7 @@ def test_filters_and_formats(weights, photo):
         set(labels(classes=["square", 0])[:, 0]) == set(everything[:, 0]) - {2} != set(everything[:, 0])
         and len(labels(max_det=1)) == 1
     )
-    np.testing.assert_allclose(utils.boxes.to_centres(labels(save_format=1)[:, 1:]), everything[:, 1:], atol=1e-5)
+    np.testing.assert_allclose(boxes.to_centres(labels(save_format=1)[:, 1:]), everything[:, 1:], atol=1e-5)
     assert (
         len(labels(agnostic_nms=True, iou=0)) <= len(everything) < len(labels(iou=1)) < len(labels(iou=1, augment=True))
     )
@@ -109,10 +117,10 @@ def test_augmented_views_put_boxes_back_where_the_objects_are(shared):
         (shared / "data" / "coco-sample" / "val2017").glob("*1.jpg"),
         key=lambda photo: plain(photo).scores.max(initial=0),
     )
-    config = utils.config.ModelOptions(path, imgsz=(480,))
-    every_view = models.open_predictor(config, models.Suppression(iou=1), augment=True)(photo)
+    config = ModelOptions(path, imgsz=(480,))
+    every_view = open_predictor(config, augment=True)(photo, iou=1)
     near = [
-        utils.boxes.pairwise_iou(found.boxes, plain(photo).boxes[:1], np.zeros(1, bool)) > 0.7
+        boxes.pairwise_iou(found.boxes, plain(photo).boxes[:1], np.zeros(1, bool)) > 0.7
         for found in (every_view, plain(photo, iou=1))
     ]
     assert near[0].sum() > 2 * near[1].sum()
@@ -147,7 +155,7 @@ def test_no_two_inputs_share_an_output_and_a_rerun_replaces(weights, photo):
         ]
     )
     assert not rows(folder / "predictions.csv") and not (folder / "labels/b/1.txt").read_text()
-    with pytest.raises(utils.InputError, match="inside the output folder"):
+    with pytest.raises(InputError, match="inside the output folder"):
         detect.run(**options, project=".", name="in [x]")
 
 
@@ -157,7 +165,7 @@ def test_globs_and_lists(weights, photo):
     assert listed(
         detect.run(weights=weights, source=layouts.put("list/all.txt", "\ufeff.\\sub\\a.jpg \r\n\r\nsub/*.jpg"))
     ) == ["a.jpg"]
-    with pytest.raises(utils.InputError, match=r"all\.txt:2: .*gone\.jpg"):
+    with pytest.raises(InputError, match=r"all\.txt:2: .*gone\.jpg"):
         detect.run(weights=weights, source=layouts.put("list/all.txt", "sub/a.jpg\ngone.jpg"))
 
 
@@ -169,8 +177,8 @@ def test_awkward_class_names_stay_text(weights, photo, tiny):
     folder = detect.run(weights=weights, source=photo.parent, data=data, conf=0.05, save_crop=True, save_csv=True)
     assert {path.name for path in (folder / "crops").iterdir()} == {"_._a_b", "=1+1", "直剪 $x_$"}
     assert {row["class"] for row in rows(folder / "predictions.csv")} == {"../a/b", "'=1+1", "直剪 $x_$"}
-    checkpoint = utils.training.checkpoint.load(weights)
-    utils.training.checkpoint.save(Path("named.pt"), checkpoint | {"names": names})
+    checkpoint = load(weights)
+    save(Path("named.pt"), checkpoint | {"names": names})
     assert "'=1+1" in {
         row["class"] for row in rows(val.run(weights="named.pt", data=data)["folder"] / "thresholds.csv")
     }
@@ -247,14 +255,14 @@ def test_ctrl_c_ends_a_stream_and_keeps_its_video(weights, photo):
 def test_a_window_without_a_display_is_refused(weights, photo, monkeypatch):
     for name in ("DISPLAY", "WAYLAND_DISPLAY"):
         monkeypatch.delenv(name, raising=False)
-    with pytest.raises(utils.InputError, match="needs a display"):
+    with pytest.raises(InputError, match="needs a display"):
         detect.run(weights=weights, source=photo, view_img=True)
 
 
 def test_the_labels_of_a_linked_source_are_safe(weights, photo):
     label = layouts.put(f"set/labels/{photo.stem}.txt", "0 0.5 0.5 0.1 0.1")
     Path("set/images").symlink_to(photo.parent)
-    with pytest.raises(utils.InputError, match="inside the output folder"):
+    with pytest.raises(InputError, match="inside the output folder"):
         detect.run(weights=weights, source="set/images", project=".", name="set", exist_ok=True, save_txt=True)
     assert label.exists()
 
@@ -268,8 +276,8 @@ def test_the_address_of_an_image_gives_an_image(weights, photo):
 @pytest.mark.parametrize("cfg", ["yolov5n.yaml", "yolo11n.yaml", "darknet"])
 def test_a_predictor_follows_a_models_weights_in_place(cfg, request):
     darknet = cfg == "darknet" and request.getfixturevalue("shared") / "weights/yolo-fastest-1.1.cfg"
-    model = models.Detector(models.read_spec(str(darknet or cfg)), "abc", 64)
-    predictor = models.Predictor(model, torch.device("cpu"))
+    model = Detector(read_spec(str(darknet or cfg)), "abc", 64)
+    predictor = Predictor(model, torch.device("cpu"))
     places = [parameter.data_ptr() for parameter in predictor.network.parameters()]
     torch.manual_seed(0)
     for tensor in [*model.parameters(), *model.buffers()]:

@@ -12,7 +12,9 @@ import pytest
 from helpers import file_server, free_port, on_ranks, serve
 from layouts import EXPECTED, content, load, put
 
-from boxwright import models, utils
+from boxwright import models
+from boxwright.utils.data.dataset import load_dataset
+from boxwright.utils.errors import Failure, InputError
 
 
 def zipped(root, *parts):
@@ -58,7 +60,7 @@ def test_val_fetches_no_training_images(coco, monkeypatch):
     log = []
     with serve(file_server(coco, log)) as address:
         monkeypatch.setenv("BOXWRIGHT_MIRROR", address)
-        assert len(utils.data.load_dataset("coco.yaml", ["val"]).splits["val"]) == 1
+        assert len(load_dataset("coco.yaml", ["val"]).splits["val"]) == 1
         assert [name for name, _ in log] == ["annotations_trainval2017.zip", "val2017.zip"]
         assert content(load("coco.yaml")) == EXPECTED and len(log) == 3
 
@@ -66,7 +68,7 @@ def test_val_fetches_no_training_images(coco, monkeypatch):
 def test_offline_it_says_which_files_go_where_and_takes_them(coco, monkeypatch):
     monkeypatch.setenv("BOXWRIGHT_MIRROR", f"http://127.0.0.1:{free_port()}")
     with pytest.raises(
-        utils.InputError,
+        InputError,
         match=r"(?s)put them into \S+/datasets/coco:.*annotations_trainval2017.*val2017.*zips/train2017\.zip",
     ):
         load("coco.yaml")
@@ -77,7 +79,7 @@ def test_offline_it_says_which_files_go_where_and_takes_them(coco, monkeypatch):
 
 def test_too_little_space_is_told_before_anything_is_fetched(coco, monkeypatch):
     set_free_space(monkeypatch, 10**9)
-    with pytest.raises(utils.Failure, match=r"GB are needed and 1\.0 GB are free"):
+    with pytest.raises(Failure, match=r"GB are needed and 1\.0 GB are free"):
         load("coco.yaml")
 
 
@@ -140,7 +142,7 @@ def test_unsafe_archives_are_refused(member, size, checksum, message):
     Path("datasets/own").mkdir(parents=True)
     with zipfile.ZipFile("datasets/own/set.zip", "w", zipfile.ZIP_DEFLATED) as file:
         file.writestr(member, bytes(size))
-    with pytest.raises(utils.InputError, match=message):
+    with pytest.raises(InputError, match=message):
         load(
             put(
                 "own.yaml",
@@ -155,6 +157,6 @@ def test_published_weights_are_fetched_once_with_their_licence(shared, monkeypat
     with serve(file_server({"yolov5n.pt": (shared / "weights" / "yolov5n.pt").read_bytes()}, log)) as address:
         monkeypatch.setenv("BOXWRIGHT_MIRROR", address)
         assert models.load("yolov5n.pt").names[0] == models.load("yolov5n.pt").names[0] == "person"
-        with pytest.raises(utils.InputError, match="Fetch it yourself"):
+        with pytest.raises(InputError, match="Fetch it yourself"):
             models.load("yolo11x.pt")
     assert [name for name, _ in log] == ["yolov5n.pt", "yolo11x.pt"] and "GPL-3.0" in capsys.readouterr().out

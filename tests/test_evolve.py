@@ -26,8 +26,15 @@ from helpers import (
 )
 from layouts import put
 
-from boxwright import models, train, utils
+from boxwright import models, train
+from boxwright.utils import images
+from boxwright.utils.errors import InputError
 from boxwright.utils.evolution import breeding, history, planning, pruning, space
+from boxwright.utils.options.fields import parse
+from boxwright.utils.options.hyp import Hyp
+from boxwright.utils.options.train import TrainOptions
+from boxwright.utils.run.hyps import load_hyp
+from boxwright.utils.training.recipe import Recipe
 
 SEARCH = Path("runs/evolve/exp")
 
@@ -64,7 +71,7 @@ def test_a_crashing_a_hanging_and_a_diverging_trial_cost_only_themselves(tiny):
     assert [path.name for path in SEARCH.rglob("*.pt")] == ["best.pt"] and models.load(
         SEARCH / "weights" / "best.pt"
     ).names
-    assert utils.images.read(SEARCH / "evolve.png").std() > 10
+    assert images.read(SEARCH / "evolve.png").std() > 10
 
     best = max(table, key=lambda row: float(row["fitness"] or -1))
     again = train.run(**tiny | {"epochs": 7}, hyp=SEARCH / "hyp_evolve.yaml", seed=best["trial"])
@@ -93,7 +100,7 @@ def test_sigkill_takes_the_children_along_and_the_cut_off_trial_is_run_again(tin
         ({"data": other}, "another dataset"),
         ({"evolve": 2}, "set to 4"),
     ]:
-        with pytest.raises(utils.InputError, match=message):
+        with pytest.raises(InputError, match=message):
             train.run(resume=SEARCH, **change)
 
 
@@ -130,9 +137,7 @@ def test_first_trials_that_fail_alike_stop_the_search_and_are_run_again(tiny):
 
 
 def genes(head="anchor_free", classes=3, hyp=None, **options):
-    return space.load_space(
-        utils.TrainOptions(**options), utils.training.Recipe(hyp or utils.Hyp(), 10, 16, 64), head, classes
-    ).ranges
+    return space.load_space(TrainOptions(**options), Recipe(hyp or Hyp(), 10, 16, 64), head, classes).ranges
 
 
 def test_only_genes_that_act_are_evolved():
@@ -144,7 +149,7 @@ def test_only_genes_that_act_are_evolved():
 def test_users_can_replace_the_search_space():
     put("own.yaml", "genes:\n  lr0: {low: 1e-4, high: 1e-3, log: true}")
     assert genes(search_space="own.yaml") == {"lr0": space.Range(1e-4, 0.01, True)}
-    with pytest.raises(utils.InputError, match=r"own\.yaml:2: .*Did you mean 'mosaic'"):
+    with pytest.raises(InputError, match=r"own\.yaml:2: .*Did you mean 'mosaic'"):
         genes(search_space=str(put("own.yaml", "genes:\n  mosiac: {low: 0, high: 1}")))
 
 
@@ -193,6 +198,6 @@ def test_the_first_format_of_a_search_still_opens_and_a_very_different_run_gets_
     assert [result.status for _, result in record.trials] == ["finished"] * 2 and "lr0" in space.Space.from_dict(
         record.header["space"]
     ).ranges
-    assert utils.TrainOptions(**utils.options.parse(utils.TrainOptions, record.header["options"])).epochs == 2
-    utils.hyp.load_hyp(utils.TrainOptions(hyp=str(SEARCH / "hyp_evolve.yaml"), epochs=100))
+    assert TrainOptions(**parse(TrainOptions, record.header["options"])).epochs == 2
+    load_hyp(TrainOptions(hyp=str(SEARCH / "hyp_evolve.yaml"), epochs=100))
     assert "was evolved with 2 epochs" in capsys.readouterr().out

@@ -21,7 +21,11 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from test_datasets import mutate
 
-from boxwright import export, models, train, utils, val
+from boxwright import export, models, train, val
+from boxwright.models.detector import Detector
+from boxwright.models.foreign.onnx_file import OnnxNetwork
+from boxwright.models.weights import match_names, read_spec, read_weights
+from boxwright.utils.errors import InputError
 
 EIGHTY = [str(number) for number in range(80)]
 MODEL_FILES = {
@@ -101,7 +105,7 @@ def one_step(tiny):
 @pytest.mark.parametrize("name", MODEL_FILES)
 def test_model_files_have_their_sizes_and_train(shared, one_step, name):
     cfg = str(shared / "models" / name)
-    assert models.Detector(models.read_spec(cfg), EIGHTY).parameter_count == MODEL_FILES[name]
+    assert Detector(read_spec(cfg), EIGHTY).parameter_count == MODEL_FILES[name]
     folder = train.run(**one_step | {"cfg": cfg}, hyp=shared / "models" / "yolov5" / "hyp.VOC.yaml")
     assert float(rows(folder / "results.csv")[0]["grad_norm"]) > 0
     shutil.rmtree(folder)
@@ -109,9 +113,7 @@ def test_model_files_have_their_sizes_and_train(shared, one_step, name):
 
 @pytest.mark.parametrize("name", ["yolov5s.yaml", "yolov5s6.yaml"])
 def test_our_families_are_wired_as_theirs(shared, name):
-    ours, theirs = (
-        models.Detector(models.read_spec(cfg), "abc").eval() for cfg in (name, str(shared / "models" / "yolov5" / name))
-    )
+    ours, theirs = (Detector(read_spec(cfg), "abc").eval() for cfg in (name, str(shared / "models" / "yolov5" / name)))
     ours.load_state_dict(theirs.state_dict())
     assert [layer.sources for layer in ours.spec.layers] == [
         layer.sources for layer in theirs.spec.layers
@@ -129,7 +131,7 @@ def test_a_yolov4_of_18_classes_trains_from_a_backbone(shared, one_step, capsys)
         .replace("filters=255", "filters=69"),
     )
     put(one_step["data"] / "data.yaml", "train: images/train\nval: images/val\nnc: 18")
-    layers = models.Detector(models.read_spec("own.cfg"), "a").layers[:137]
+    layers = Detector(read_spec("own.cfg"), "a").layers[:137]
     count = sum(value.numel() for value in layers.state_dict().values() if value.is_floating_point())
     put(
         "yolov4.conv.137",
@@ -150,7 +152,7 @@ def test_a_yolov4_of_18_classes_trains_from_a_backbone(shared, one_step, capsys)
 )
 def test_the_rarer_blocks_train_and_export(one_step, name, text, capsys):
     weights = train.run(**one_step | {"cfg": put(name, text)}) / "weights" / "best.pt"
-    assert any(isinstance(module, torch.nn.LeakyReLU) for module in models.read_weights(str(weights)).modules())
+    assert any(isinstance(module, torch.nn.LeakyReLU) for module in read_weights(str(weights)).modules())
     assert export.run(weights=weights, opset=12, dynamic=True).exists()
     assert ("filters=16 in place of 14" in capsys.readouterr().out) == (name == "own.cfg")
 
@@ -158,7 +160,7 @@ def test_the_rarer_blocks_train_and_export(one_step, name, text, capsys):
 def test_darknet_layers_compute_what_its_format_says():
     values = np.random.default_rng(0).uniform(0.01, 0.3, 4 * 8 + 216 + 4 + 32 + 14 + 14 * 6).astype("<f4")
     put("own.cfg", OWN_CFG)
-    model = models.read_weights(str(put("own.weights", struct.pack("<4i", 0, 1, 0, 0) + values.tobytes()))).eval()
+    model = read_weights(str(put("own.weights", struct.pack("<4i", 0, 1, 0, 0) + values.tobytes()))).eval()
     bias, gain, mean, variance, first, bias2, second, bias3, third = torch.from_numpy(values).split(
         [8, 8, 8, 8, 216, 4, 32, 14, 84]
     )
@@ -186,7 +188,7 @@ def test_darknet_layers_compute_what_its_format_says():
 
 def test_a_wrong_size_is_refused_with_both_counts(shared):
     weights = shared / "weights" / "yolo-fastest-1.1.weights"
-    with pytest.raises(utils.InputError, match=r"1,384,000 bytes, and .* needs 1,384,268"):
+    with pytest.raises(InputError, match=r"1,384,000 bytes, and .* needs 1,384,268"):
         models.load(put("cut.weights", weights.read_bytes()[:1_384_000]), cfg=str(weights.with_suffix(".cfg")))
 
 
@@ -210,8 +212,8 @@ def test_a_wrong_size_is_refused_with_both_counts(shared):
     ids=lambda value: value[:12],
 )
 def test_what_cannot_be_built_is_refused_by_name(name, text, message):
-    with pytest.raises(utils.InputError, match=message):
-        models.Detector(models.read_spec(str(put(name, text))), "abc")
+    with pytest.raises(InputError, match=message):
+        Detector(read_spec(str(put(name, text))), "abc")
 
 
 @pytest.fixture
@@ -246,7 +248,7 @@ def test_checkpoints_with_numpy_paths_and_namespaces_open(resave):
         "paths": [Path("a"), WindowsPath()],
         "opt": argparse.Namespace(imgsz=416),
     }
-    assert models.read_weights(resave(lambda _: extras)).image_size == 416
+    assert read_weights(resave(lambda _: extras)).image_size == 416
 
 
 def test_the_stored_modules_count_and_the_average_comes_first(resave):
@@ -255,7 +257,7 @@ def test_the_stored_modules_count_and_the_average_comes_first(resave):
         model.model[2].cv3.act, model.model[0].bn.eps = torch.nn.LeakyReLU(0.1), 1e-5
         return {"ema": model, "model": None}
 
-    model = models.read_weights(resave(change))
+    model = read_weights(resave(change))
     assert model.layers[2].merge.activation.negative_slope == 0.1 and isinstance(
         model.layers[2].enter.activation, torch.nn.SiLU
     )
@@ -268,7 +270,7 @@ def test_a_checkpoint_that_would_call_anything_else_is_refused():
             return os.mkdir, ("ran",)
 
     torch.save({"model": Call()}, "bad.pt")
-    with pytest.raises(utils.InputError, match=r"would call \w+\.mkdir"):
+    with pytest.raises(InputError, match=r"would call \w+\.mkdir"):
         models.load("bad.pt")
     assert not Path("ran").exists()
 
@@ -285,11 +287,9 @@ def test_fuzzed_model_files_give_a_model_or_a_refusal(trained, tiny, name):
     for _ in range(int(os.environ.get("FUZZ_CASES", 60))):
         put(name, mutate(originals[name], chance))
         try:
-            model = (
-                models.read_weights(name) if name.endswith(".pt") else models.Detector(models.read_spec(name), "abc")
-            )
+            model = read_weights(name) if name.endswith(".pt") else Detector(read_spec(name), "abc")
             assert model.parameter_count
-        except utils.InputError as error:
+        except InputError as error:
             refusals += 1
             assert name in str(error)
     assert refusals > 10
@@ -339,7 +339,7 @@ def test_an_export_scores_as_its_model(trained, options, shape):
     assert (graph.graph.input[0].name, graph.graph.output[0].name) == ("images", "output0") and sorted(
         os.listdir()
     ) == ["best.onnx", "best.pt"]
-    network = models.onnx_file.OnnxNetwork(path, torch.device("cpu"))
+    network = OnnxNetwork(path, torch.device("cpu"))
     assert shape is None or list(network.run(torch.rand(shape[0], 3, 64, 64)).shape) == shape
     settings = {"task": "speed", "conf": 0.001}
     expected = val.run(weights=weights, **settings, imgsz=[64, 64] if shape else 64)["map"]
@@ -367,4 +367,4 @@ def test_our_weights_of_a_darknet_model_need_no_cfg(one_step):
 
 
 def test_darknets_spellings_of_cocos_classes_match():
-    assert models.match_names(["sofa", "Cat", "cat", "emu"], ["cat", "couch", "Cat"]) == {0: 1, 1: 2, 2: 0}
+    assert match_names(["sofa", "Cat", "cat", "emu"], ["cat", "couch", "Cat"]) == {0: 1, 1: 2, 2: 0}

@@ -21,8 +21,13 @@ from helpers import (
     write_tiny_dataset,
 )
 
-from boxwright import models, train, utils
-from boxwright.utils import training
+from boxwright import train
+from boxwright.models.detector import Detector
+from boxwright.models.weights import read_spec
+from boxwright.utils.errors import Failure, InputError
+from boxwright.utils.options.hyp import Hyp
+from boxwright.utils.training import scaler
+from boxwright.utils.training.loss import loss_of
 
 
 @pytest.fixture
@@ -62,7 +67,7 @@ def test_a_taped_run_equals_the_eager_one(tiny, taped, case):
     assert_same_run(train.run(**options, graphs="on"), eager)
     assert tape.Tape.replays > 20
     if options["amp"] == "fp16":
-        assert last(eager)["training"]["state"]["scaler"]["scale"] < training.scaler.FIRST_SCALE
+        assert last(eager)["training"]["state"]["scaler"]["scale"] < scaler.FIRST_SCALE
 
 
 def test_a_taped_run_with_dropout_resumes_exactly(tiny, taped):
@@ -112,7 +117,7 @@ def test_a_new_precision_drops_the_graphs(taped):
 
 
 def test_shapes_beyond_the_cap_run_eagerly(taped, monkeypatch):
-    monkeypatch.setattr(training.graphs, "MOST_GRAPHS", 4)
+    monkeypatch.setattr("boxwright.utils.training.graphs.MOST_GRAPHS", 4)
     (eager, _), (replayed, _) = make_step(), make_step(graphs="on")
     for boxes in (1, 20, 40, 100, 20):
         assert replayed([make_batch(boxes=boxes)], RATES, 0) == eager([make_batch(boxes=boxes)], RATES, 0)
@@ -132,11 +137,11 @@ def depends_on_python(calls, _module, _inputs, output):
     ("hook", "cause"), [(reads_back, "cannot be captured"), (functools.partial(depends_on_python, []), "differs")]
 )
 def test_a_graph_that_cannot_be_trusted_stops_on_and_leaves_auto_eager(taped, monkeypatch, capsys, hook, cause):
-    monkeypatch.setattr(training.graphs, "PROVEN_ON_A_GPU", True)
+    monkeypatch.setattr("boxwright.utils.training.graphs.PROVEN_ON_A_GPU", True)
     steps = {request: make_step(graphs=request) for request in ("on", "auto")}
     for _, model in steps.values():
         model.layers[0].register_forward_hook(hook)
-    with pytest.raises(utils.Failure, match=f"{cause}.*--graphs off"):
+    with pytest.raises(Failure, match=f"{cause}.*--graphs off"):
         steps["on"][0]([make_batch()], RATES, 0)
     assert steps["auto"][0]([make_batch()], RATES, 0).applied and steps["auto"][0].graphs.replays == 0
     assert "goes on eagerly" in capsys.readouterr().out
@@ -144,7 +149,7 @@ def test_a_graph_that_cannot_be_trusted_stops_on_and_leaves_auto_eager(taped, mo
 
 @pytest.mark.parametrize("options", [{"rect": True}, {"multi_scale": True}], ids=str)
 def test_where_graphs_cannot_apply_on_is_refused_and_auto_says_why(tiny, taped, capsys, options):
-    with pytest.raises(utils.InputError, match=r"--graphs on cannot apply.*too many shapes"):
+    with pytest.raises(InputError, match=r"--graphs on cannot apply.*too many shapes"):
         train.run(**tiny, **options, graphs="on")
     train.run(**tiny | {"epochs": 1}, **options)
     assert "off: --rect and --multi-scale" in capsys.readouterr().out and tape.Tape.replays == 0
@@ -152,7 +157,7 @@ def test_where_graphs_cannot_apply_on_is_refused_and_auto_says_why(tiny, taped, 
 
 @pytest.mark.parametrize("more", [{}, {"evolve": 2}], ids=["a run", "a search"])
 def test_a_cpu_is_refused(tiny, more):
-    with pytest.raises(utils.InputError, match="need a CUDA GPU"):
+    with pytest.raises(InputError, match="need a CUDA GPU"):
         train.run(**tiny, **more, graphs="on")
 
 
@@ -169,7 +174,7 @@ def test_the_compiled_step_has_no_graph_break_and_can_be_replayed(cfg, taped, mo
 
 @pytest.mark.parametrize("cfg", HEADS)
 def test_the_loss_runs_on_a_device_that_has_no_values(cfg):
-    model = models.Detector(models.read_spec(cfg), "abc", 64).to("meta")
-    loss, outputs = models.build_loss(model, utils.Hyp()), model(torch.empty(2, 3, 64, 64, device="meta"))
-    training.loss_of(loss, outputs, make_batch(boxes=3).targets, (64, 64)).terms().sum().backward()
+    model = Detector(read_spec(cfg), "abc", 64).to("meta")
+    loss, outputs = model.build_loss(Hyp()), model(torch.empty(2, 3, 64, 64, device="meta"))
+    loss_of(loss, outputs, make_batch(boxes=3).targets, (64, 64)).terms().sum().backward()
     assert all(parameter.grad is not None for parameter in model.parameters())

@@ -7,7 +7,9 @@ import faults
 import pytest
 from helpers import HEADS, assert_same_run, command, fault, last, on_ranks, rows, status_of, write_tiny_dataset
 
-from boxwright import train, utils
+from boxwright import train
+from boxwright.utils.errors import Diverged
+from boxwright.utils.training import guard
 
 RUN = Path("runs/train/exp")
 
@@ -32,7 +34,7 @@ def test_an_overflow_on_one_rank_is_the_precision_and_auto_switches(tiny):
 
 def test_a_precision_that_was_asked_for_is_kept_and_the_run_ends(tiny, monkeypatch):
     faults.overflow(monkeypatch.setattr, at=2)
-    with pytest.raises(utils.errors.Diverged, match="it is the precision"):
+    with pytest.raises(Diverged, match="it is the precision"):
         train.run(**tiny | {"amp": "fp16"})
     assert last(RUN)["training"]["state"]["progress"]["steps"] == 0
 
@@ -62,7 +64,7 @@ def test_a_loss_that_explodes_while_finite_recovers_at_a_lower_rate(tiny, capsys
 def test_a_passing_storm_is_rolled_back_to_the_last_healthy_interval(tiny, monkeypatch, capsys):
     options = tiny | {"epochs": 4}
     calm = train.run(**options, name="calm")
-    monkeypatch.setattr(utils.training.guard, "HEALTHY_INTERVAL", 5)
+    monkeypatch.setattr(guard, "HEALTHY_INTERVAL", 5)
     faults.glitch(monkeypatch.setattr, at=8, steps=4)
     stormy = train.run(**options)
     assert "rolling back to step 5 of the run, in epoch 2, with the same learning rate" in capsys.readouterr().out

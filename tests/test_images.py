@@ -12,8 +12,8 @@ import pytest
 from layouts import put
 from PIL import Image, ImageOps
 
-from boxwright import utils
 from boxwright.utils import images
+from boxwright.utils.errors import InputError
 
 RAMP = np.dstack([*np.meshgrid(np.arange(96) * 2, np.arange(64) * 4), np.full((64, 96), 90)]).astype(np.uint8)
 
@@ -87,7 +87,7 @@ def test_shrinking_does_not_alias():
 @pytest.mark.parametrize("share", [0, 0.01, 0.5, 0.9])
 def test_a_cut_off_image_is_unusable(kind, share):
     whole = encoded(np.random.default_rng(0).integers(0, 256, (96, 96, 3), np.uint8), kind)
-    with pytest.raises(utils.InputError, match=r"a\.jpg"):
+    with pytest.raises(InputError, match=r"a\.jpg"):
         images.inspect(str(put("a.jpg", whole[: int(len(whole) * share)])))
 
 
@@ -95,7 +95,7 @@ def test_a_cut_off_image_is_unusable(kind, share):
 def test_a_huge_image_is_refused_by_its_header(side):
     whole = encoded(kind="PNG")
     header = b"IHDR" + struct.pack(">II", side, side) + whole[24:29]
-    with pytest.raises(utils.InputError, match="limit of 150,000,000 pixels"):
+    with pytest.raises(InputError, match="limit of 150,000,000 pixels"):
         images.read(put("a.png", whole[:12] + header + struct.pack(">I", zlib.crc32(header)) + whole[33:]))
 
 
@@ -104,7 +104,7 @@ def test_unusable_images_are_named_until_they_are_too_many(capsys):
     put("set/images/train/c.jpg", "")
     assert len(layouts.load("set").splits["train"]) == 2 and "c.jpg: not an image" in capsys.readouterr().out
     Path("set/images/train/b.jpg").write_text("<html>")
-    with pytest.raises(utils.InputError, match="2 of the 3 images"):
+    with pytest.raises(InputError, match="2 of the 3 images"):
         layouts.load("set")
 
 

@@ -10,15 +10,23 @@ import torch
 from helpers import wait_for, write_tiny_dataset
 from test_augment import CPU, maker
 
-from boxwright import train, utils
-from boxwright.utils import data, images
+from boxwright import train
+from boxwright.utils import images
+from boxwright.utils.data.dataset import load_dataset
+from boxwright.utils.data.samples import sampler
+from boxwright.utils.data.samples.batches import VALIDATION_MARGIN, ValidationBatches
+from boxwright.utils.data.samples.image_cache import ImageStore, cache_images
+from boxwright.utils.data.samples.loader import Loader, copied_ahead
+from boxwright.utils.data.samples.sampler import Epoch
+from boxwright.utils.errors import Failure
+from boxwright.utils.system import hardware
 from boxwright.utils.training.data_wait import DataWait, waiting_remedy
 
 GPU = torch.device("cuda", 0)
 
 
 def keys(epoch, count=4):
-    return [(data.Epoch(epoch), number) for number in range(count)]
+    return [(Epoch(epoch), number) for number in range(count)]
 
 
 def assert_same_batches(ours, theirs):
@@ -28,13 +36,13 @@ def assert_same_batches(ours, theirs):
 
 
 def validation(source):
-    store = data.ImageStore(data.load_dataset(str(source), ["val"]).splits["val"], 64)
-    return data.ValidationBatches(store, images.Letterbox((64, 64), 16, data.VALIDATION_MARGIN), 4)
+    store = ImageStore(load_dataset(str(source), ["val"]).splits["val"], 64)
+    return ValidationBatches(store, images.Letterbox((64, 64), 16, VALIDATION_MARGIN), 4)
 
 
 def test_copying_ahead_changes_no_batch(tiny):
-    batches = [maker(tiny["data"])[data.Epoch(0), number] for number in range(3)]
-    copies = list(data.loader.copied_ahead(iter(batches), CPU))
+    batches = [maker(tiny["data"])[Epoch(0), number] for number in range(3)]
+    copies = list(copied_ahead(iter(batches), CPU))
     for batch, copy in zip(batches, copies, strict=True):
         assert torch.equal(batch.images, copy.images) and batch.images is not copy.images
         assert batch.targets is copy.targets
@@ -43,7 +51,7 @@ def test_copying_ahead_changes_no_batch(tiny):
 @pytest.mark.parametrize("options", [{}, {"rect": True}, {"multi_scale": True}])
 def test_no_guess_or_abandoned_call_changes_a_batch(tiny, options):
     batches = maker(tiny["data"], **options)
-    with data.Loader(batches, 2, CPU) as loader:
+    with Loader(batches, 2, CPU) as loader:
         next(loader.batches(keys(0), then=keys(1)))
         for epoch, guess in (0, 1), (1, 5), (2, 2), (2, 0):
             loaded = list(loader.batches(keys(epoch), then=keys(guess)))
@@ -61,7 +69,7 @@ def test_workers_go_on_to_the_next_epoch_and_make_each_batch_once(tiny):
         return make(key, memory)
 
     batches.make = logged
-    with data.Loader(batches, 2, CPU) as loader:
+    with Loader(batches, 2, CPU) as loader:
         list(loader.batches(keys(0), then=keys(1)))
         wait_for(lambda: len(Path("made").read_text().split()) == 8)
         list(loader.batches(keys(1)))
@@ -71,7 +79,7 @@ def test_workers_go_on_to_the_next_epoch_and_make_each_batch_once(tiny):
 @pytest.mark.parametrize("name", ["SIGKILL", "SIGSTOP"])
 def test_a_lost_worker_is_a_failure_and_none_stays_behind(tiny, monkeypatch, name):
     monkeypatch.setenv("BOXWRIGHT_LOADER_TIMEOUT", "2")
-    with pytest.raises(utils.Failure, match="loader worker died"), data.Loader(maker(tiny["data"]), 2, CPU) as loader:
+    with pytest.raises(Failure, match="loader worker died"), Loader(maker(tiny["data"]), 2, CPU) as loader:
         list(loader.batches(keys(0)))
         os.kill(multiprocessing.active_children()[0].pid, signal.Signals[name])
         list(loader.batches(keys(1)))
@@ -79,8 +87,8 @@ def test_a_lost_worker_is_a_failure_and_none_stays_behind(tiny, monkeypatch, nam
 
 
 def test_a_bug_in_a_worker_comes_with_its_traceback(tiny):
-    with data.Loader(maker(tiny["data"]), 1, CPU) as loader, pytest.raises(IndexError) as caught:
-        list(loader.batches([(data.Epoch(0), 99)]))
+    with Loader(maker(tiny["data"]), 1, CPU) as loader, pytest.raises(IndexError) as caught:
+        list(loader.batches([(Epoch(0), 99)]))
     assert "batches.py" in str(caught.value.__cause__)
 
 
@@ -88,10 +96,10 @@ def test_a_kept_split_is_read_once_but_for_what_could_not_be_read():
     root = write_tiny_dataset(Path("set"))
     batches = validation(root / "data.yaml")
     expected = [batches[0], batches[1]]
-    with data.Loader(batches, 2, CPU) as loader:
+    with Loader(batches, 2, CPU) as loader:
         assert_same_batches(loader.batches(range(2)), expected)
     first = Path(batches.store.split.path(0))
-    with data.Loader(batches, 2, CPU, keep=True) as loader:
+    with Loader(batches, 2, CPU, keep=True) as loader:
         first.rename("away")
         assert [bool(batch.unreadable) for batch in loader.batches(range(2))] == [True, False]
         Path("away").rename(first)
@@ -103,25 +111,25 @@ def test_a_kept_split_is_read_once_but_for_what_could_not_be_read():
 
 @pytest.mark.parametrize(("memory", "processes"), [(10**10, 1), (10**6, 2)])
 def test_only_a_val_split_that_is_too_large_to_keep_gets_workers(tiny, monkeypatch, memory, processes):
-    monkeypatch.setattr(utils.hardware, "free_memory", lambda *_: memory)
+    monkeypatch.setattr(hardware, "free_memory", lambda *_: memory)
     seen = []
     train.run(lambda *_: seen.append(len(multiprocessing.active_children())), **tiny | {"epochs": 1}, workers=1)
     assert seen == [processes]
 
 
 def test_without_memory_only_images_that_shrink_much_are_cached_on_disk(tiny, monkeypatch):
-    monkeypatch.setattr(utils.hardware, "available_memory", lambda: 1000)
-    split = data.load_dataset(tiny["data"], ["train"]).splits["train"]
+    monkeypatch.setattr(hardware, "available_memory", lambda: 1000)
+    split = load_dataset(tiny["data"], ["train"]).splits["train"]
     side = int(split.sizes.max())
-    assert [data.cache_images([data.ImageStore(split, side // by)], "auto") for by in (2, 4)] == ["off", "disk"]
+    assert [cache_images([ImageStore(split, side // by)], "auto") for by in (2, 4)] == ["off", "disk"]
 
 
 def test_default_workers_leave_a_core_and_decode_no_partner_twice():
     for cpus in range(2, 130):
-        cached, decoding = (utils.hardware.default_workers(GPU, cpus, decoding) for decoding in (False, True))
+        cached, decoding = (hardware.default_workers(GPU, cpus, decoding) for decoding in (False, True))
         assert 1 <= cached <= decoding < cpus
-        assert not any(lag % count for lag in data.sampler.PARTNER_LAGS for count in (cached, decoding))
-    assert [utils.hardware.default_workers(GPU, 16, decoding) for decoding in (False, True)] == [8, 12]
+        assert not any(lag % count for lag in sampler.PARTNER_LAGS for count in (cached, decoding))
+    assert [hardware.default_workers(GPU, 16, decoding) for decoding in (False, True)] == [8, 12]
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,10 @@ import pytest
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from boxwright import utils
+from boxwright.utils.data.split import Labels
+from boxwright.utils.evaluation.metrics import Scorer
+from boxwright.utils.evaluation.mistakes import OUTCOMES
+from boxwright.utils.report import validation
 
 KEYS = [
     "map",
@@ -41,10 +44,10 @@ def score(truth, results, cap=100, parts=1):
     def column(items, key, kind):
         return np.array([item[key] for item in items], kind)
 
-    scorers = [utils.evaluation.Scorer([str(key) for key in numbers], len(ids), cap) for _ in range(parts)]
+    scorers = [Scorer([str(key) for key in numbers], len(ids), cap) for _ in range(parts)]
     for rank in np.random.default_rng(0).permutation(len(ids)):
         truths, detections = wanted[ids[rank]], found[ids[rank]]
-        labels = utils.data.Labels(
+        labels = Labels(
             corners(truths), column(truths, "class", int), column(truths, "iscrowd", int), column(truths, "area", float)
         )
         scorers[rank % parts].add(
@@ -148,7 +151,7 @@ def test_nothing_found_is_zero_and_nothing_to_find_is_unavailable():
 
 def test_the_cap_is_reported_and_can_be_raised(capsys):
     capped = score(*grid_case(200, 200)).metrics()
-    utils.report.validation.show(capped)
+    validation.show(capped)
     assert "--metric-cap" in capsys.readouterr().out
     assert (capped.map, score(*grid_case(200, 200), cap=200).metrics().map) == pytest.approx((51 / 101, 1))
 
@@ -161,7 +164,7 @@ def test_mistakes_are_told_apart():
     truth, results = grid_case(4, 3)
     results[1]["category_id"], results[2]["bbox"] = 2, [500, 500, 8, 8]
     metrics = score(truth, results).metrics()
-    assert dict(zip(utils.evaluation.OUTCOMES, metrics.outcomes[0], strict=True)) == {
+    assert dict(zip(OUTCOMES, metrics.outcomes[0], strict=True)) == {
         "found": 1,
         "missed": 2,
         "false": 1,

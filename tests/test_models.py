@@ -8,8 +8,13 @@ import torch
 import torchvision
 from helpers import HEADS, loss_terms
 
-from boxwright import models, utils
-from boxwright.models import anchors, assign, weights
+from boxwright.models import weights
+from boxwright.models.detector import Detector
+from boxwright.models.heads import anchor_fit, task_aligned
+from boxwright.models.inference.suppression import Suppression
+from boxwright.models.weights import read_spec
+from boxwright.utils.boxes import complete_iou
+from boxwright.utils.options.hyp import Hyp
 
 COUNTS = {
     "yolov5": [1_872_157, 7_235_389, 21_190_557, 46_563_709, 86_749_405],
@@ -26,7 +31,7 @@ EIGHTY = [str(number) for number in range(80)]
     ("name", "count"), [*SIZES, ("yolov5n6", 3_246_940), ("yolov5s6", 12_626_620), ("yolov5nu", 2_654_816)]
 )
 def test_parameter_counts_are_the_published_ones(name, count):
-    model = models.Detector(models.read_spec(f"models/{name}.yaml"), EIGHTY)
+    model = Detector(read_spec(f"models/{name}.yaml"), EIGHTY)
     # The published counts of anchor-free models include the 16 fixed bin numbers, which we do not store.
     assert model.parameter_count + 16 * (model.spec.head.kind == "anchor_free") == count
 
@@ -39,9 +44,7 @@ def random_boxes(count, side, generator, smallest=6):
 def test_ciou_is_torchvisions():
     generator = torch.Generator().manual_seed(0)
     first, second = random_boxes(500, 100, generator), random_boxes(500, 100, generator)
-    torch.testing.assert_close(
-        1 - utils.boxes.complete_iou(first, second), torchvision.ops.complete_box_iou_loss(first, second)
-    )
+    torch.testing.assert_close(1 - complete_iou(first, second), torchvision.ops.complete_box_iou_loss(first, second))
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -80,8 +83,8 @@ def test_task_alignment_equals_a_dense_one(seed):
         expected[image] = metric * chosen / ((metric * chosen).amax(0) + 1e-9) * (overlap * chosen).amax(0)
 
     size, strides = (grids[0][1] * grids[0][2], grids[0][0] * grids[0][2]), [stride for *_, stride in grids]
-    candidates = assign.find_candidates(targets.numpy(), size, strides, boxes.device)
-    slots = assign.align_tasks(candidates, boxes, logits)
+    candidates = task_aligned.find_candidates(targets.numpy(), size, strides, boxes.device)
+    slots = task_aligned.align_tasks(candidates, boxes, logits)
     actual = torch.zeros(2 * len(centres), len(targets)).index_put_(
         (slots.cells, slots.truths.clamp(max=len(targets) - 1)), slots.weights, accumulate=True
     )
@@ -90,20 +93,20 @@ def test_task_alignment_equals_a_dense_one(seed):
 
 def test_the_smallest_box_gets_a_positive_even_inside_a_large_one():
     targets = torch.tensor([[0, 0, 0, 0, 24, 24], [0, 1, 8.5, 8.5, 9.5, 10]])
-    candidates = assign.find_candidates(targets.numpy(), (32, 32), [8], targets.device)
-    slots = assign.align_tasks(candidates, torch.tensor([0.0, 0, 24, 24]).expand(1, 16, 4), torch.zeros(1, 16, 2))
+    candidates = task_aligned.find_candidates(targets.numpy(), (32, 32), [8], targets.device)
+    slots = task_aligned.align_tasks(candidates, torch.tensor([0.0, 0, 24, 24]).expand(1, 16, 4), torch.zeros(1, 16, 2))
     assert slots.cells[(slots.truths == 1) & (slots.weights > 0)].tolist() == [5]
 
 
 @pytest.mark.parametrize("cfg", HEADS)
 def test_backgrounds_give_every_parameter_a_finite_gradient(cfg):
-    model = models.Detector(models.read_spec(cfg), "abc", 64)
-    loss_terms(models.build_loss(model, utils.Hyp()), model(torch.rand(2, 3, 64, 64)), []).sum().backward()
+    model = Detector(read_spec(cfg), "abc", 64)
+    loss_terms(model.build_loss(Hyp()), model(torch.rand(2, 3, 64, 64)), []).sum().backward()
     assert all(parameter.grad is not None and parameter.grad.isfinite().all() for parameter in model.parameters())
 
 
 def test_the_focal_option_is_torchvisions():
-    loss = models.build_loss(models.Detector(models.read_spec(HEADS[1]), "abc"), utils.Hyp(fl_gamma=1.5))
+    loss = Detector(read_spec(HEADS[1]), "abc").build_loss(Hyp(fl_gamma=1.5))
     logits, wanted = torch.linspace(-6, 6, 50), torch.linspace(0, 1, 50).flip(0)
     torch.testing.assert_close(
         loss._cross_entropy(logits, wanted, 1), torchvision.ops.sigmoid_focal_loss(logits, wanted, gamma=1.5)
@@ -112,17 +115,17 @@ def test_the_focal_option_is_torchvisions():
 
 @pytest.mark.parametrize("cfg", HEADS)
 def test_label_smoothing_changes_the_class_term_only(cfg):
-    model = models.Detector(models.read_spec(cfg), "abc", 64)
+    model = Detector(read_spec(cfg), "abc", 64)
     outputs, targets = model(torch.rand(1, 3, 64, 64)), torch.tensor([[0, 1, 10.0, 10, 34, 34]])
-    plain, smooth = (models.build_loss(model, utils.Hyp(label_smoothing=value)) for value in (0, 0.2))
+    plain, smooth = (model.build_loss(Hyp(label_smoothing=value)) for value in (0, 0.2))
     differs = loss_terms(plain, outputs, targets) != loss_terms(smooth, outputs, targets)
-    assert differs.tolist() == [name == "cls" for name in plain.gains]
+    assert differs.tolist() == [name == "cls" for name in plain.weights]
 
 
 def test_clustering_finds_the_sizes_that_are_there():
     true = np.array([[5, 40], [30, 6], [90, 100]])
     sizes = np.repeat(true, 100, 0) * np.exp(np.random.default_rng(0).normal(0, 0.05, (300, 2)))
-    found = anchors.cluster(sizes, 3, 4)
+    found = anchor_fit.cluster(sizes, 3, 4)
     np.testing.assert_allclose(found[found[:, 0].argsort()], true, rtol=0.05)
 
 
@@ -131,7 +134,7 @@ def test_suppression_keeps_classes_apart_at_negative_coordinates():
     scores = torch.tensor([[0.9, 0], [0, 0.8], [0.7, 0.6]])
 
     def kept(**settings):
-        _, confidences, classes = models.Suppression(**settings).apply(centres[None], scores[None])[0]
+        _, confidences, classes = Suppression(**settings).apply(centres[None], scores[None])[0]
         return list(zip(confidences.astype(float).round(3).tolist(), classes.tolist(), strict=True))
 
     assert kept() == [(0.9, 0), (0.8, 1)]
@@ -142,8 +145,7 @@ def test_suppression_keeps_classes_apart_at_negative_coordinates():
 @pytest.mark.parametrize("cfg", HEADS)
 def test_fine_tuning_keeps_the_rows_of_classes_with_the_same_name(cfg, capsys):
     source, model = (
-        models.Detector(models.read_spec(cfg), names).eval()
-        for names in (["cat", "dog", "emu"], ["Emu", "fox", "cat", "gnu"])
+        Detector(read_spec(cfg), names).eval() for names in (["cat", "dog", "emu"], ["Emu", "fox", "cat", "gnu"])
     )
     weights.transfer(source, source.state_dict(), model)
     images = torch.rand(1, 3, 64, 64)
@@ -156,5 +158,5 @@ def test_fine_tuning_keeps_the_rows_of_classes_with_the_same_name(cfg, capsys):
 
 
 def test_anchor_gains_scale_with_levels_classes_and_size():
-    gains = models.build_loss(models.Detector(models.read_spec("yolov5n6.yaml"), EIGHTY[:20], 1280), utils.Hyp()).gains
+    gains = Detector(read_spec("yolov5n6.yaml"), EIGHTY[:20], 1280).build_loss(Hyp()).weights
     assert all(map(math.isclose, gains.values(), (0.05 * 3 / 4, 1 * 4 * 3 / 4, 0.5 * 20 / 80 * 3 / 4)))

@@ -21,18 +21,18 @@ def run(*words, **settings):
     return done.stdout
 
 
-def test_imports_run_one_way_and_never_by_a_bare_name():
-    allowed = {"utils": set(), "models": {"utils"}}
+def imported_modules(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.ImportFrom):
+            yield "." * node.level + (node.module or "")
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+def test_every_import_of_our_own_starts_with_the_package():
+    """A bare `from utils import ...` works in a checkout, and breaks once installed."""
     for path in SOURCES:
-        top, *below = path.relative_to(ROOT).parts
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.ImportFrom) and node.module == "boxwright":
-                assert {alias.name for alias in node.names} <= allowed.get(top, {"models", "utils", "val"}), path
-            elif isinstance(node, ast.ImportFrom) and node.level:
-                assert node.level <= len(below), path
-            elif isinstance(node, ast.Import | ast.ImportFrom):
-                names = [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
-                assert not {name.split(".")[0] for name in names} & {"boxwright", "models", "utils", *SCRIPTS}, path
+        assert not {name.split(".")[0] for name in imported_modules(path)} & {"", "models", "utils", *SCRIPTS}, path
 
 
 def test_every_subpackage_is_listed():

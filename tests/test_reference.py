@@ -7,18 +7,22 @@ import pytest
 import torch
 from helpers import loss_terms
 
-from boxwright import models, utils
-from boxwright.models import assign
+from boxwright.models.detector import Detector
+from boxwright.models.heads import task_aligned
+from boxwright.models.heads.anchor import match_anchors
+from boxwright.models.weights import read_weights
+from boxwright.utils import boxes
+from boxwright.utils.options.hyp import Hyp
 
 
 @pytest.fixture
 def reference(shared):
     content = np.load(shared / "reference" / "input.npz")
     targets = torch.from_numpy(content["targets"])
-    targets[:, 2:] = utils.boxes.to_corners(targets[:, 2:]) * torch.tensor([160, 128] * 2)
+    targets[:, 2:] = boxes.to_corners(targets[:, 2:]) * torch.tensor([160, 128] * 2)
 
     def load(name):
-        model = models.read_weights(str(shared / "weights" / name)).eval().requires_grad_(False)
+        model = read_weights(str(shared / "weights" / name)).eval().requires_grad_(False)
         return (
             model,
             torch.from_numpy(content["images"]) / 255,
@@ -35,11 +39,11 @@ def check_close(actual, expected):
 
 
 def unit_terms(model, images, targets):
-    loss = models.build_loss(model, utils.Hyp())
+    loss = model.build_loss(Hyp())
     return {
         name: term / gain
         for (name, gain), term in zip(
-            loss.gains.items(), loss_terms(loss, model(images), targets, (160, 128)).tolist(), strict=True
+            loss.weights.items(), loss_terms(loss, model(images), targets, (160, 128)).tolist(), strict=True
         )
     }
 
@@ -51,9 +55,7 @@ def test_yolov5(reference):
         (model.head.level_anchors(level), stride, 128 // stride, 160 // stride)
         for level, stride in enumerate(model.head.strides)
     ]
-    assert [assign.match_anchors(targets, *level, 4).positive.sum() for level in levels] == expected[
-        "positives"
-    ].tolist()
+    assert [match_anchors(targets, *level, 4).positive.sum() for level in levels] == expected["positives"].tolist()
     assert unit_terms(model, images, targets) == pytest.approx(
         {name: float(expected[f"{name}_loss"]) for name in ("box", "obj", "cls")}, abs=1e-5
     )
@@ -72,9 +74,9 @@ def test_anchor_free_loss(reference):
     images, targets = images[:1], targets[targets[:, 0] == 0]
     targets[:, 1] %= 3
     sides, logits, centres, strides = model.head.flatten(model(images))
-    candidates = assign.find_candidates(targets.numpy(), (160, 128), model.head.strides, targets.device)
+    candidates = task_aligned.find_candidates(targets.numpy(), (160, 128), model.head.strides, targets.device)
     assert (
-        assign.align_tasks(candidates, model.head.decode_corners(sides, centres, strides), logits).positive.sum()
+        task_aligned.align_tasks(candidates, model.head.decode_corners(sides, centres, strides), logits).positive.sum()
         == expected["positives"]
     )
     assert unit_terms(model, images, targets) == pytest.approx(
@@ -84,7 +86,7 @@ def test_anchor_free_loss(reference):
 
 def test_darknet(reference):
     loaded, images, _, expected = reference("yolo-fastest-1.1.weights")
-    model = models.Detector(dataclasses.replace(loaded.spec, norm_eps=1e-6), loaded.names).eval().requires_grad_(False)
+    model = Detector(dataclasses.replace(loaded.spec, norm_eps=1e-6), loaded.names).eval().requires_grad_(False)
     model.load_state_dict(loaded.state_dict())
     found = torch.cat(model.predict(images[:1])[:2], 2)[0].numpy()
     # Objectness alone does not order boxes whose values differ by rounding.

@@ -27,7 +27,12 @@ from helpers import (
     write_tiny_dataset,
 )
 
-from boxwright import models, train, utils
+from boxwright import models, train
+from boxwright.utils.errors import Failure, InputError, Interrupted
+from boxwright.utils.evaluation.metrics import Scorer
+from boxwright.utils.options import hyp
+from boxwright.utils.options.train import TrainOptions
+from boxwright.utils.training import checkpoint
 
 RUN = Path("runs/train/exp")
 
@@ -44,7 +49,7 @@ def uninterrupted(options, tmp_path_factory):
 
 
 def interrupt(options, at=3, name="SIGTERM"):
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(utils.errors.Interrupted) as caught:
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Interrupted) as caught:
         faults.send_signal(patch.setattr, at, name)
         train.run(**options)
     return caught.value
@@ -60,15 +65,15 @@ def test_a_signal_checkpoints_and_the_resume_is_exact(options, uninterrupted, na
 
 
 def test_a_signal_does_not_wait_for_validation(options, uninterrupted, monkeypatch):
-    original, scored = utils.evaluation.Scorer.add, []
+    original, scored = Scorer.add, []
 
     def add(self, image, *rest):
         scored.append(image)
         os.kill(os.getpid(), signal.SIGTERM)
         original(self, image, *rest)
 
-    with monkeypatch.context() as patch, pytest.raises(utils.errors.Interrupted):
-        patch.setattr(utils.evaluation.Scorer, "add", add)
+    with monkeypatch.context() as patch, pytest.raises(Interrupted):
+        patch.setattr(Scorer, "add", add)
         train.run(**options | {"batch_size": 2}, name="short")
     assert len(scored) == 4 and last("runs/train/short")["training"]["state"]["progress"]["position"] == 24
     assert_same_run(train.run(resume="runs/train/short"), train.run(**options | {"batch_size": 2}))
@@ -143,7 +148,7 @@ def test_a_finished_run_takes_more_epochs_and_keeps_its_best(trained, capsys):
 )
 def test_flags_that_would_make_another_run_are_refused(uninterrupted, change):
     shutil.copytree(uninterrupted, RUN)
-    with pytest.raises(utils.InputError, match=r"cannot change|less than"):
+    with pytest.raises(InputError, match=r"cannot change|less than"):
         train.run(resume=True, **change)
     assert status_of(RUN)["state"] == "finished"
 
@@ -163,7 +168,7 @@ def test_moved_data_is_exact_changed_labels_restart_the_epoch_and_changed_names_
     assert last("edited")["training"]["state"]["progress"]["position"] == 12
 
     Path("moved/data.yaml").write_text("train: images/train\nval: images/val\nnames: [a, b, c]\n")
-    with pytest.raises(utils.InputError, match="--weights"):
+    with pytest.raises(InputError, match="--weights"):
         train.run(resume="renamed", data="moved")
 
 
@@ -182,7 +187,7 @@ def test_training_goes_on_after_its_output_is_closed_and_holds_its_lock(options,
     process.stdout.close()
     process.send_signal(signal.SIGSTOP)
     try:
-        with pytest.raises(utils.InputError, match="another command"):
+        with pytest.raises(InputError, match="another command"):
             train.run(resume=True)
     finally:
         process.send_signal(signal.SIGCONT)
@@ -218,7 +223,7 @@ def test_out_of_memory_names_a_batch_with_which_the_run_resumes(tiny, monkeypatc
         monkeypatch.setattr,
         lambda _step, number, batches: number > 4 and len(batches[0].images) > 3 and torch.empty(2**50),
     )
-    with pytest.raises(utils.Failure, match=r"--resume runs/train/exp --batch-size 3$"):
+    with pytest.raises(Failure, match=r"--resume runs/train/exp --batch-size 3$"):
         train.run(**tiny)
     assert len(rows(train.run(resume=True, batch_size=3) / "results.csv")) == 2
 
@@ -234,7 +239,7 @@ def test_the_first_format_of_each_stored_file_still_opens(tiny):
     assert (
         last(train.run(options=RUN / "opt.yaml", data=tiny["data"], cfg=tiny["cfg"]))["training"]["hyp"]["lr0"] == 0.004
     )
-    assert utils.hyp.load_hyp(utils.TrainOptions(hyp=str(RUN / "hyp.yaml")))[0].lr0 == 0.004
+    assert hyp.load_hyp(TrainOptions(hyp=str(RUN / "hyp.yaml")))[0].lr0 == 0.004
 
 
 @pytest.mark.parametrize("optimizer", ["Muon", "SGD"])
@@ -250,7 +255,7 @@ def test_a_run_of_format_1_goes_on_as_its_own_release_did(tiny, optimizer):
 
 
 def test_training_goes_on_while_a_checkpoint_is_written_and_an_exit_waits_for_it(tiny, monkeypatch):
-    original, steps, seen = utils.training.checkpoint.save, [], []
+    original, steps, seen = checkpoint.save, [], []
 
     def save(path, content):
         if path.name == "last.pt" and content["epoch"] == 0:
@@ -259,7 +264,7 @@ def test_training_goes_on_while_a_checkpoint_is_written_and_an_exit_waits_for_it
 
     faults.before_each_step(monkeypatch.setattr, lambda _step, number, _batches: steps.append(number))
     with monkeypatch.context() as patch:
-        patch.setattr(utils.training.checkpoint, "save", save)
+        patch.setattr(checkpoint, "save", save)
         train.run(**tiny)
     assert seen == [True] and status_of(RUN)["state"] == "finished"
     assert_same_run(RUN, train.run(**tiny))
@@ -271,22 +276,22 @@ def test_a_write_that_fails_behind_training_ends_the_run(tiny, monkeypatch):
             (RUN / "weights" / "best.pt" / "in the way").mkdir(parents=True)
 
     faults.before_each_step(monkeypatch.setattr, block)
-    with pytest.raises(utils.Failure, match=r"best\.pt: cannot be written"):
+    with pytest.raises(Failure, match=r"best\.pt: cannot be written"):
         train.run(**tiny | {"epochs": 5})
     assert status_of(RUN)["state"] == "failed" and last(RUN)["epoch"] == -1
 
 
 def test_a_later_format_is_refused(uninterrupted):
     torch.save(last(uninterrupted) | {"format": 99}, "later.pt")
-    with pytest.raises(utils.InputError, match="Upgrade"):
+    with pytest.raises(InputError, match="Upgrade"):
         models.load("later.pt")
 
 
 def test_a_stop_during_the_final_report_keeps_the_average(uninterrupted):
     shutil.copytree(uninterrupted, RUN)
-    best = utils.training.checkpoint.load(RUN / "weights" / "best.pt")
+    best = checkpoint.load(RUN / "weights" / "best.pt")
     best["model"]["layers.0.conv.weight"] += 1
-    utils.training.checkpoint.save(RUN / "weights" / "best.pt", best)
+    checkpoint.save(RUN / "weights" / "best.pt", best)
     train.run(resume=True, time=0)
     assert status_of(RUN)["state"] == "stopped"
     assert_same_run(RUN, uninterrupted)

@@ -9,9 +9,14 @@ import torch
 from census import Census
 from helpers import HEADS, RATES, make_batch, make_step
 
-from boxwright import models, utils
-from boxwright.utils import training
-from boxwright.utils.training import batch_size, norms, scaler
+from boxwright.models import detector
+from boxwright.utils.options.hyp import Hyp
+from boxwright.utils.options.train import TrainOptions
+from boxwright.utils.run import batch_size
+from boxwright.utils.run.hyps import load_hyp
+from boxwright.utils.training import loss, norms, scaler
+from boxwright.utils.training.calibration import NormCalibration
+from boxwright.utils.training.recipe import Recipe
 
 CPU = torch.device("cpu")
 
@@ -51,7 +56,7 @@ def test_accumulated_batches_are_summed():
 def test_padding_changes_no_loss_and_no_gradient(cfg, boxes, monkeypatch):
     results = []
     for least in (1, 256):
-        monkeypatch.setattr(training.loss, "_LEAST_TARGETS_ELSEWHERE", least)
+        monkeypatch.setattr(loss, "_LEAST_TARGETS_ELSEWHERE", least)
         step, model = make_step(cfg=cfg)
         results.append((torch.tensor(step([make_batch(boxes, boxes)], RATES, 0).terms), gradient(model)))
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-6)
@@ -137,38 +142,36 @@ def test_the_average_follows_weights_and_statistics_and_leaves_frozen_layers_alo
 def test_calibration_gives_the_first_norm_the_statistics_of_all_its_images(count):
     _, model = make_step()
     batches = [make_batch(seed) for seed in range(count)]
-    training.NormCalibration(batches, CPU).estimate(model.eval(), "off")
+    NormCalibration(batches, CPU).estimate(model.eval(), "off")
     first = model.layers[0]
     variance, mean = torch.var_mean(first.conv(torch.cat([batch.inputs(CPU) for batch in batches])), (0, 2, 3))
     torch.testing.assert_close(
         (first.norm.running_mean, first.norm.running_var), (mean, variance), rtol=1e-3, atol=1e-5
     )
-    assert not first.norm.training and first.norm.momentum == models.detector.NORM_MOMENTUM
+    assert not first.norm.training and first.norm.momentum == detector.NORM_MOMENTUM
 
 
 def test_yolov5s_schedule():
-    recipe = training.Recipe(utils.Hyp(), epochs=10, batch_size=16, image_count=1600)
+    recipe = Recipe(Hyp(), epochs=10, batch_size=16, image_count=1600)
     assert (recipe.accumulation, recipe.warmup_batches, recipe.weight_decay) == (4, 300, 0.0005)
     assert recipe.rates(0, 0) == (0, 0.1, 0.8)
     assert recipe.rates(1, 50) == pytest.approx((0.00901 / 2, (0.1 + 0.00901) / 2, (0.8 + 0.937) / 2))
     assert recipe.rates(5, 0) == recipe.rates(5, 99) == pytest.approx((0.00505, 0.00505, 0.937))
-    assert training.Recipe(utils.Hyp(), 12, 16, 1600, cosine=True).rates(4, 0).weights == pytest.approx(
-        0.01 * (1 - 0.99 / 4)
-    )
+    assert Recipe(Hyp(), 12, 16, 1600, cosine=True).rates(4, 0).weights == pytest.approx(0.01 * (1 - 0.99 / 4))
     assert recipe.ema_decay(2000) == pytest.approx(0.9999 * (1 - 1 / math.e))
-    assert training.Recipe(utils.Hyp(), 1, 24, 48).weight_decay == pytest.approx(0.0005 * 72 / 64)
+    assert Recipe(Hyp(), 1, 24, 48).weight_decay == pytest.approx(0.0005 * 72 / 64)
 
 
 @pytest.mark.parametrize("epoch", range(5))
 def test_every_batch_counts_once_and_a_resume_groups_them_alike(epoch):
-    recipe = training.Recipe(utils.Hyp(), epochs=5, batch_size=8, image_count=301)
+    recipe = Recipe(Hyp(), epochs=5, batch_size=8, image_count=301)
     steps = list(recipe.steps(epoch, 0))
     assert [number for step in steps for number in step] == list(range(38))
     assert list(recipe.steps(epoch, steps[2].start)) == steps[2:]
 
 
 def test_one_epoch_is_a_sensible_run_under_our_recipe():
-    recipe = training.Recipe(utils.hyp.load_hyp(utils.TrainOptions())[0], 1, 8, 400)
+    recipe = Recipe(load_hyp(TrainOptions())[0], 1, 8, 400)
     rates = [recipe.rates(0, batch).weights for batch in range(50)]
     assert min(rates) > 0 and max(rates) > 0.7 * recipe.hyp.lr0 > 5 * rates[-1]
     assert recipe.ema_decay(50) < 0.9

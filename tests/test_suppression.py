@@ -7,7 +7,19 @@ import torchvision
 from census import Census
 from helpers import HEADS
 
-from boxwright import models, utils, val
+from boxwright import val
+from boxwright.models.detector import Detector
+from boxwright.models.inference.predictor import Predictor
+from boxwright.models.inference.suppression import Suppression
+from boxwright.models.weights import read_spec
+from boxwright.utils.boxes import to_corners
+from boxwright.utils.data.dataset import load_dataset
+from boxwright.utils.data.samples.batches import ValidationBatches
+from boxwright.utils.data.samples.image_cache import ImageStore
+from boxwright.utils.data.samples.loader import Loader
+from boxwright.utils.images import Letterbox
+from boxwright.utils.options.hyp import Hyp
+from boxwright.utils.system.dist import World
 
 
 def reference(rule, centres, scores):
@@ -20,7 +32,7 @@ def reference(rule, centres, scores):
     boxes, classes = is_candidate.nonzero().unbind(1)
     scores, order = scores[boxes, classes].sort(descending=True)
     order = order[: max(3000, 10 * rule.max_detections)]
-    corners, scores, classes = utils.boxes.to_corners(centres[boxes[order]]), scores[: len(order)], classes[order]
+    corners, scores, classes = to_corners(centres[boxes[order]]), scores[: len(order)], classes[order]
     groups, survives = classes * (not rule.agnostic), torch.zeros(len(order), dtype=torch.bool)
     for group in groups.unique():
         members = (groups == group).nonzero()[:, 0]
@@ -38,7 +50,7 @@ def test_a_batch_keeps_what_greedy_nms_keeps_in_each_image(seed):
     random = np.random.default_rng(seed)
     torch.manual_seed(seed)
     count, class_count = [1, 40, 700, 4000][seed // 4 % 4], int(random.choice([1, 3, 7]))
-    rule = models.Suppression(
+    rule = Suppression(
         confidence=float(random.choice([0, 0.001, 0.25])),
         iou=float(random.choice([0, 0.3, 0.6, 1])),
         max_detections=int(random.choice([1, 30, 300, 30000])),
@@ -63,7 +75,7 @@ def test_a_chain_in_which_each_box_decides_the_next_costs_no_more_reads():
     centres = torch.tensor([[[2.0 * number, 0, 10, 10] for number in range(2000)]])
     scores = torch.linspace(1, 0.5, 2000).view(1, -1, 1)
     with Census([centres, scores]) as census:
-        (found,) = models.Suppression(iou=0.6).apply(centres, scores)
+        (found,) = Suppression(iou=0.6).apply(centres, scores)
     assert len(census.reads) <= 3
     np.testing.assert_array_equal(found.scores, scores[0, ::2, 0])
 
@@ -73,7 +85,7 @@ def test_equal_scores_give_one_result_in_any_batch(multi_label):
     torch.manual_seed(0)
     centres, scores = torch.rand(3, 4000, 4) * 50 + 10, torch.randint(1, 5, (3, 4000, 2)) / 4
     scores[0, 300:] = 0
-    rule = models.Suppression(multi_label=multi_label)
+    rule = Suppression(multi_label=multi_label)
     for image, found in enumerate(rule.apply(centres, scores)):
         assert_same(found, rule.apply(centres[image, None], scores[image, None])[0])
 
@@ -81,13 +93,13 @@ def test_equal_scores_give_one_result_in_any_batch(multi_label):
 @pytest.mark.parametrize("cfg", HEADS)
 @pytest.mark.parametrize("batch_size", [1, 24])
 def test_a_validation_batch_of_any_size_reads_the_device_three_times(tiny, cfg, batch_size):
-    dataset, device = utils.data.load_dataset(str(tiny["data"]), ["train"]), torch.device("cpu")
-    model = models.Detector(models.read_spec(cfg), dataset.names, 64)
-    predictor = models.Predictor(model, device, suppression=models.Suppression(0, 0.6, 300, multi_label=True))
-    store = utils.data.ImageStore(dataset.splits["train"], 64)
-    batches = utils.data.ValidationBatches(store, utils.images.Letterbox((64, 64)), batch_size)
-    loss = models.build_loss(model, utils.Hyp())
-    with utils.data.Loader(batches, 0, device) as loader, Census(predictor.network.parameters()) as census:
-        metrics = val.evaluate(predictor, loader, utils.World(), loss=loss)
+    dataset, device = load_dataset(str(tiny["data"]), ["train"]), torch.device("cpu")
+    model = Detector(read_spec(cfg), dataset.names, 64)
+    predictor = Predictor(model, device, suppression=Suppression(0, 0.6, 300, multi_label=True))
+    store = ImageStore(dataset.splits["train"], 64)
+    batches = ValidationBatches(store, Letterbox((64, 64)), batch_size)
+    loss = model.build_loss(Hyp())
+    with Loader(batches, 0, device) as loader, Census(predictor.network.parameters()) as census:
+        metrics = val.evaluate(predictor, loader, World(), loss=loss)
     assert metrics.false_by_confidence.any() and all(metrics.losses.values())
     assert len(census.reads) == 3 * len(batches) + 1  # the last is of the loss sums

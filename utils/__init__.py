@@ -1,6 +1,10 @@
-"""Everything that is not a detector, grouped by job. Nothing here imports `models`."""
+"""Everything that is not a detector, grouped by job. The exceptions are public; nothing here imports `models`."""
 
 import sys
+
+from boxwright.utils.errors import Diverged, Failure, InputError, Interrupted, OutOfMemory
+
+__all__ = ["Diverged", "Failure", "InputError", "Interrupted", "OutOfMemory"]
 
 try:
     import cv2  # noqa: F401
@@ -11,61 +15,3 @@ except ImportError as error:
         "Error: OpenCV cannot load libGL. Run: "
         "apt-get install libgl1 libglib2.0-0 (or replace opencv-python by opencv-python-headless)"
     )
-
-from . import (
-    boxes,
-    cli,
-    config,
-    console,
-    data,
-    dist,
-    errors,
-    evaluation,
-    evolution,
-    files,
-    hardware,
-    hyp,
-    images,
-    media,
-    options,
-    processes,
-    report,
-    text,
-    training,
-)
-from .boxes import Array, Detections
-from .config import TrainOptions
-from .dist import World
-from .errors import Failure, InputError, blame, suggest
-from .hyp import Hyp
-
-__all__ = [
-    "Array",
-    "Detections",
-    "Failure",
-    "Hyp",
-    "InputError",
-    "TrainOptions",
-    "World",
-    "blame",
-    "boxes",
-    "cli",
-    "config",
-    "console",
-    "data",
-    "dist",
-    "errors",
-    "evaluation",
-    "evolution",
-    "files",
-    "hardware",
-    "hyp",
-    "images",
-    "media",
-    "options",
-    "processes",
-    "report",
-    "suggest",
-    "text",
-    "training",
-]

@@ -2,12 +2,14 @@
 
 import difflib
 import re
+import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from os import PathLike
 
 import torch
 
+PLUGIN_MODULE = "boxwright_plugin"  # the name under which the file of --plugin runs
 # What torch's allocators, CUDA, cuBLAS and cuDNN say, in exceptions of no particular type.
 _NO_MEMORY = re.compile(r"can't allocate memory|not enough memory|out of memory|_ALLOC_FAILED")
 
@@ -63,10 +65,18 @@ def as_failure(error: BaseException) -> Failure | None:
         return Interrupted("stopped by SIGINT.")
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or _NO_MEMORY.search(str(error)):
         return OutOfMemory("memory ran out. Use a smaller --batch-size or --imgsz.")
+    if is_from_plugin(error):
+        return None
     if isinstance(error, OSError):
         place = f"{error.filename}: " if error.filename else ""
         return Failure(f"{place}{error.strerror or error}")
     return None
+
+
+def is_from_plugin(error: BaseException) -> bool:
+    """Whether it was raised under a plugin's code. Its author needs the traceback, so nothing may reword it."""
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(frame.f_globals.get("__name__") == PLUGIN_MODULE for frame, _ in frames)
 
 
 @contextmanager

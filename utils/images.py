@@ -17,9 +17,9 @@ import cv2
 import numpy as np
 from PIL import Image, ImageFile
 
-from . import console, files, text
-from .boxes import Array
-from .errors import Failure, InputError
+from boxwright.utils.boxes import Array
+from boxwright.utils.errors import Failure, InputError
+from boxwright.utils.system import console, files, text
 
 Size = tuple[int, int]
 

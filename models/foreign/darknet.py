@@ -12,10 +12,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from boxwright import utils
-
-from ..detector import Detector
-from ..spec import HeadSpec, Layer, ModelSpec, make_layer
+from boxwright.models.detector import Detector
+from boxwright.models.spec import HeadSpec, Layer, ModelSpec, make_layer
+from boxwright.utils.data.sources.record import MAX_CLASSES
+from boxwright.utils.data.sources.spec import load_names
+from boxwright.utils.errors import InputError, blame
+from boxwright.utils.options.common import MAX_IMAGE_SIZE
+from boxwright.utils.options.fields import checked
+from boxwright.utils.system import console
+from boxwright.utils.system.files import PACKAGE
+from boxwright.utils.system.text import MAX_YAML_BYTES, read_lines
 
 NORM_EPS = 1e-5
 _ACTIVATIONS = {"leaky": "leakyrelu 0.1", "linear": "identity", "logistic": "sigmoid", "swish": "silu"}
@@ -47,12 +53,12 @@ class Section:
         self.used.add(key)
         if key not in self.values:
             if default is None:
-                raise utils.InputError(f"[{self.kind}] has no '{key}'", "Add it.", line=self.line)
+                raise InputError(f"[{self.kind}] has no '{key}'", "Add it.", line=self.line)
             return default
         text, line = self.values[key]
-        with utils.blame("", line):
+        with blame("", line):
             items = re.split(r"[,\s]+", text.strip(", "))
-            return utils.options.checked(key, items if len(items) > 1 else items[0], hint, low, high)
+            return checked(key, items if len(items) > 1 else items[0], hint, low, high)
 
 
 @dataclass(frozen=True)
@@ -68,23 +74,23 @@ class Config:
 def read_cfg(path: Path) -> Config:
     net, *sections = _sections(path)
     if net.kind not in ("net", "network") or net.get("channels", int, 3) != 3:
-        raise utils.InputError(
+        raise InputError(
             "it does not start with a [net] of 3 channels", "Use the cfg of an RGB detector.", line=net.line
         )
     layers = []
     for number, section in enumerate(sections):
-        with utils.blame("", section.line):
+        with blame("", section.line):
             layers.append(_layer(section, number))
     yolos = {number: section for number, section in enumerate(sections) if section.kind == "yolo"}
     if not yolos:
-        raise utils.InputError("it has no [yolo] section", "Use the cfg of a YOLOv3, v4 or v7 detector.")
+        raise InputError("it has no [yolo] section", "Use the cfg of a YOLOv3, v4 or v7 detector.")
 
     # The convolution before each [yolo] becomes our head. Both keep their numbers, since routes count them.
     filters = []
     for number, section in yolos.items():
         last = layers[number - 1]
         if number < 2 or last.block != "conv" or last.arguments["kernel"] != 1 or last.arguments["norm"]:
-            raise utils.InputError(
+            raise InputError(
                 "[yolo] does not follow a plain 1 x 1 convolution", "Put one before it.", line=section.line
             )
         filters.append(last.arguments["channels"])
@@ -96,8 +102,8 @@ def read_cfg(path: Path) -> Config:
         centre_ranges=tuple(section.get("scale_x_y", float, 1.0, 0.1, 4) for section in yolos.values()),
         exponential=tuple(not section.get("new_coords", bool, False) for section in yolos.values()),
     )
-    class_count = max(section.get("classes", int, 20, 1, utils.data.MAX_CLASSES) for section in yolos.values())
-    size = max(net.get(side, int, 416, 16, utils.config.MAX_IMAGE_SIZE) for side in ("width", "height"))
+    class_count = max(section.get("classes", int, 20, 1, MAX_CLASSES) for section in yolos.values())
+    size = max(net.get(side, int, 416, 16, MAX_IMAGE_SIZE) for side in ("width", "height"))
     unused = dict.fromkeys(key for section in (net, *sections) for key in section.values if key not in section.used)
     outputs = {number - 1: level for level, number in enumerate(yolos)}
     return Config(
@@ -109,11 +115,11 @@ def tell_unused(cfg: str, class_count: int) -> None:
     """Say what a training run does not take from this cfg."""
     config = read_cfg(Path(cfg))
     if config.filters != (fitting := [len(row) // 2 * (5 + class_count) for row in config.spec.head.anchors]):
-        utils.console.notice(
+        console.notice(
             f"{cfg}: the heads follow the dataset's {class_count} classes, "
             f"with filters={fitting[0]} in place of {config.filters[0]}."
         )
-    utils.console.notice(
+    console.notice(
         f"{cfg}: training follows our loss and recipe, so these keys are not used: {', '.join(config.unused_keys)}."
     )
 
@@ -122,8 +128,8 @@ def read_weights(path: Path, cfg: str, partial: bool) -> tuple[Detector, dict[st
     """A model and the state that the file holds. With `partial`, it may end after any layer."""
     cfg_path = Path(cfg).expanduser() if cfg else path.with_suffix(".cfg")
     if cfg_path.suffix != ".cfg" or not (cfg or cfg_path.exists()):
-        raise utils.InputError("Darknet weights do not hold their architecture", "Give their .cfg file as --cfg.")
-    with utils.blame(cfg_path):
+        raise InputError("Darknet weights do not hold their architecture", "Give their .cfg file as --cfg.")
+    with blame(cfg_path):
         config = read_cfg(cfg_path)
     model = Detector(config.spec, _names(cfg_path, config.class_count), config.image_size)
     state, size = model.state_dict(), path.stat().st_size
@@ -136,7 +142,7 @@ def read_weights(path: Path, cfg: str, partial: bool) -> tuple[Detector, dict[st
     # A backbone's name says so. A file named .weights that happens to end after a layer was cut off.
     if size != ends[-1] and not (partial and size in ends and path.suffix != ".weights"):
         cause = f"it has {size:,} bytes, and {cfg_path} needs {ends[-1]:,}"
-        raise utils.InputError(
+        raise InputError(
             cause,
             "Give the cfg that these weights were trained with (the heads then follow the dataset), "
             "or fetch them again.",
@@ -145,7 +151,7 @@ def read_weights(path: Path, cfg: str, partial: bool) -> tuple[Detector, dict[st
     keys = [key for keys, end in zip(layers, ends, strict=True) if end <= size for key in keys]
     for key, part in zip(keys, values.split([state[key].numel() for key in keys]), strict=True):
         if not part.isfinite().all() or (key.endswith("running_var") and (part < 0).any()):
-            raise utils.InputError(
+            raise InputError(
                 f"its values for {key} are impossible", "Check that it belongs to this cfg, or fetch it again."
             )
         state[key].copy_(part.view_as(state[key]))
@@ -166,17 +172,17 @@ def _keys(model: Detector, config: Config, number: int) -> list[str]:
 def _names(cfg: Path, count: int) -> tuple[str, ...]:
     """The names in a .names file beside the cfg, else COCO's for 80 classes, else numbers."""
     files = [str(file) for file in sorted(cfg.parent.glob("[!.]*.names"), key=lambda file: file.stem != cfg.stem)]
-    for file in [*files, str(utils.files.PACKAGE / "data" / "coco.yaml")]:
-        with suppress(utils.InputError):  # it may belong to something else
-            if len(names := utils.data.load_names(file)) == count:
-                utils.console.notice(f"Darknet weights name no classes, so those of {Path(file).name} are taken.")
+    for file in [*files, str(PACKAGE / "data" / "coco.yaml")]:
+        with suppress(InputError):  # it may belong to something else
+            if len(names := load_names(file)) == count:
+                console.notice(f"Darknet weights name no classes, so those of {Path(file).name} are taken.")
                 return names
     return tuple(map(str, range(count)))
 
 
 def _sections(path: Path) -> list[Section]:
     sections: list[Section] = []
-    for number, whole in utils.text.read_lines(path, utils.text.MAX_YAML_BYTES):
+    for number, whole in read_lines(path, MAX_YAML_BYTES):
         line = re.split("[#;]", whole)[0].strip().lower()
         key, equals, value = (part.strip() for part in line.partition("="))
         if line.startswith("[") and line.endswith("]"):
@@ -184,11 +190,11 @@ def _sections(path: Path) -> list[Section]:
         elif equals and sections:
             sections[-1].values.setdefault(key, (value, number))  # the first one counts in Darknet too
         elif line:
-            raise utils.InputError(
+            raise InputError(
                 f"'{line[:60]}' is neither a [section] nor a key=value in one", "Correct or remove it.", line=number
             )
     if not sections:
-        raise utils.InputError("it has no sections", "Check that it is the right file.")
+        raise InputError("it has no sections", "Check that it is the right file.")
     return sections
 
 
@@ -198,7 +204,7 @@ def _layer(section: Section, number: int) -> Layer:
 
     for key, value in _UNSUPPORTED.items():
         if section.values.get(key, (value,))[0] != value:
-            raise utils.InputError(
+            raise InputError(
                 f"'{key}' in [{section.kind}] is not supported", "Use a cfg without it.", line=section.values[key][1]
             )
     sources: tuple[int, ...] = (number - 1,)
@@ -242,7 +248,7 @@ def _layer(section: Section, number: int) -> Layer:
         case "yolo":
             block = "identity"
         case _:
-            raise utils.InputError(
+            raise InputError(
                 f"[{section.kind}] is not supported",
                 "These are: convolutional, route, shortcut, maxpool, upsample, dropout and yolo.",
             )

@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from boxwright import utils
-
-from ..detector import Detector
-from ..heads import Predictions
+from boxwright.models.detector import Detector
+from boxwright.models.heads.base import Predictions
+from boxwright.utils.errors import InputError, blame
+from boxwright.utils.images import Size
+from boxwright.utils.system import console, files
 
 FORMAT = 1
 INPUT, OUTPUT = "images", "output0"
@@ -66,7 +67,7 @@ def write(path: Path, deployed: Deployed, example: Tensor, opset: int, dynamic: 
     }
     onnx.helper.set_model_props(graph, {key: str(value) for key, value in metadata.items()})
     onnx.checker.check_model(graph)
-    with utils.files.atomic(path) as file:
+    with files.atomic(path) as file:
         file.write(graph.SerializeToString())
 
 
@@ -80,7 +81,7 @@ class OnnxNetwork:
         settings.intra_op_num_threads, settings.log_severity_level = torch.get_num_threads(), 3
         on_gpu = device.type == "cuda" and "CUDAExecutionProvider" in runtime.get_available_providers()
         if device.type != "cpu" and not on_gpu:
-            utils.console.notice("this onnxruntime runs on the CPU only. For a GPU, install onnxruntime-gpu.")
+            console.notice("this onnxruntime runs on the CPU only. For a GPU, install onnxruntime-gpu.")
         providers = [("CUDAExecutionProvider", {"device_id": device.index})] if on_gpu else ["CPUExecutionProvider"]
         try:
             self.session = runtime.InferenceSession(path.read_bytes(), settings, providers=providers)
@@ -89,13 +90,13 @@ class OnnxNetwork:
             self.stride, self.layout, self.data = int(metadata["stride"]), metadata["layout"], metadata["data"]
             self.image_size: int = max(json.loads(metadata["imgsz"]))
         except Exception:  # onnxruntime's errors share no other base
-            raise utils.InputError("not a whole ONNX file from export.py", "Export the model again.", path) from None
-        with utils.blame(path):
-            utils.files.check_format(metadata.get("format"), FORMAT)
+            raise InputError("not a whole ONNX file from export.py", "Export the model again.", path) from None
+        with blame(path):
+            files.check_format(metadata.get("format"), FORMAT)
         (images,) = self.session.get_inputs()
         batch, _, height, width = images.shape
         self.batch_size: int | None = batch if isinstance(batch, int) else None
-        self.fixed_size: utils.images.Size | None = (width, height) if isinstance(height, int) else None
+        self.fixed_size: Size | None = (width, height) if isinstance(height, int) else None
         self.dtype = torch.float16 if "float16" in images.type else torch.float32
 
     def run(self, images: Tensor) -> Tensor:
@@ -118,4 +119,4 @@ def _library(name: str) -> Any:
     try:
         return importlib.import_module(name)
     except ImportError:
-        raise utils.InputError(f"ONNX files need the package {name}", "Run: pip install onnx onnxruntime") from None
+        raise InputError(f"ONNX files need the package {name}", "Run: pip install onnx onnxruntime") from None

@@ -13,12 +13,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from boxwright import utils
-
-from .. import blocks, heads
-from ..detector import Detector
-from ..spec import ModelSpec
-from . import peer_yaml
+from boxwright.models import blocks
+from boxwright.models.detector import Detector
+from boxwright.models.foreign import peer_yaml
+from boxwright.models.heads.anchor import AnchorHead
+from boxwright.models.heads.anchor_free import BINS, AnchorFreeHead
+from boxwright.models.spec import ModelSpec
+from boxwright.utils.data.sources.record import MAX_CLASSES
+from boxwright.utils.errors import InputError
+from boxwright.utils.options.common import MAX_IMAGE_SIZE
+from boxwright.utils.options.fields import checked
+from boxwright.utils.system import console
 
 _HARMLESS = re.compile(
     r"(models|utils|ultralytics|yolov5|torch\.nn\.modules)(\.[a-z_0-9]+)*\.([A-Z]\w*|v\d+\w+Loss)"
@@ -49,8 +54,8 @@ _CHILDREN: dict[type, dict[str, str]] = {
     blocks.SPP: {"enter": "cv1", "merge": "cv2"},
     blocks.GhostConv: {"enter": "cv1", "ghost": "cv2"},
     blocks.GhostBottleneck: {"units": "conv", "bypass": "shortcut"},
-    heads.AnchorHead: {"outputs": "m"},
-    heads.AnchorFreeHead: {"box_branches": "cv2", "class_branches": "cv3"},
+    AnchorHead: {"outputs": "m"},
+    AnchorFreeHead: {"box_branches": "cv2", "class_branches": "cv3"},
 }
 
 
@@ -71,8 +76,8 @@ def _stand_ins(names: list[str]) -> list[Any]:
     for name in classes:
         peer_yaml.refuse_other_task(name)
     if unknown := [name for name in names if not _HARMLESS.fullmatch(name)]:
-        cause = f"opening it would call {utils.console.listing(unknown)}, which is never done"
-        raise utils.InputError(cause, "Use a checkpoint of an unmodified YOLOv5 or Ultralytics.")
+        cause = f"opening it would call {console.listing(unknown)}, which is never done"
+        raise InputError(cause, "Use a checkpoint of an unmodified YOLOv5 or Ultralytics.")
     # Where dill was installed, it pickled types such as set as a call that looks them up.
     return [(lambda _: _StandIn) if name == "_load_type" else type(name, (_StandIn,), {}) for name in classes]
 
@@ -85,19 +90,17 @@ def unpickle(path: Path) -> dict[str, Any]:
             names = sorted(torch.serialization.get_unsafe_globals_in_checkpoint(path))
             with torch.serialization.safe_globals([_StandIn, *zip(_stand_ins(names), names, strict=True)]):
                 content = torch.load(path, "cpu", weights_only=True)
-    except (utils.InputError, MemoryError):
+    except (InputError, MemoryError):
         raise
     except Exception:  # a damaged pickle or zip raises nearly anything
-        raise utils.InputError(
-            "not a PyTorch checkpoint that is whole and safe to open", "Fetch or copy it again."
-        ) from None
+        raise InputError("not a PyTorch checkpoint that is whole and safe to open", "Fetch or copy it again.") from None
     return content if isinstance(content, dict) else {"model": content}
 
 
 def convert(checkpoint: dict[str, Any], path: Path) -> Detector:
     theirs: Any = checkpoint.get("ema") or checkpoint.get("model")
     if not isinstance(theirs, _StandIn):
-        raise utils.InputError(
+        raise InputError(
             "it holds no model, at most its bare tensors", "Give the .pt that the trainer wrote, such as best.pt."
         )
     stored: Any = theirs
@@ -107,7 +110,7 @@ def convert(checkpoint: dict[str, Any], path: Path) -> Detector:
     names = getattr(stored, "names", None)
     names = [names[key] for key in sorted(names)] if isinstance(names, dict) else names
     if not isinstance(names, list | tuple) or len(names) != head.nc:
-        names = range(utils.options.checked("its class count", head.nc, int, 1, utils.data.MAX_CLASSES))
+        names = range(checked("its class count", head.nc, int, 1, MAX_CLASSES))
     names = list(map(str, names))
 
     # The yaml gives the wiring. Activations and eps differ between releases, so the stored modules decide those.
@@ -135,8 +138,8 @@ def _with_stored_head(spec: ModelSpec, head: Any, strides: torch.Tensor) -> Mode
     if "cv3" not in head._modules:
         pixels = head._buffers["anchors"].float() * strides.float().view(-1, 1, 1)
         return spec.with_head(kind="anchor", anchors=tuple(map(tuple, pixels.flatten(1).tolist())), anchor_count=0)
-    if "one2one_cv2" in head._modules or head.reg_max != heads.BINS:
-        raise utils.InputError(
+    if "one2one_cv2" in head._modules or head.reg_max != BINS:
+        raise InputError(
             "its end-to-end head (YOLOv10, YOLO26) is not supported", "Use a yolov5, yolov8 or yolo11 model."
         )
     first, _, last = head._modules["cv3"]._modules["0"]._modules.values()
@@ -180,4 +183,4 @@ def _image_size(checkpoint: dict[str, Any], stride: int) -> int:
     """The size that it was trained at, where the file says. Their P6 models are made for 1280."""
     options = checkpoint.get("train_args") or checkpoint.get("opt") or {}
     size = (vars(options) if isinstance(options, _StandIn) else options).get("imgsz")
-    return size if isinstance(size, int) and 16 <= size <= utils.config.MAX_IMAGE_SIZE else 1280 if stride > 32 else 640
+    return size if isinstance(size, int) and 16 <= size <= MAX_IMAGE_SIZE else 1280 if stride > 32 else 640

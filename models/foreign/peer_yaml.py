@@ -4,10 +4,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from boxwright import utils
-
-from ..families import read_anchors
-from ..spec import HeadSpec, Layer, ModelSpec, Scale, make_layer
+from boxwright.models.families import read_anchors
+from boxwright.models.spec import HeadSpec, Layer, ModelSpec, Scale, make_layer
+from boxwright.utils.errors import InputError, blame, suggest
+from boxwright.utils.options.fields import checked
 
 # Each of their blocks as ours, with the names of its arguments in their order. "_" is one that changes nothing.
 BLOCKS = {
@@ -44,12 +44,12 @@ def read(content: Mapping[str, Any], name: str, letter: str = "") -> ModelSpec:
     refuse_other_task(str(rows[-1][0][2]))
     layers = []
     for number, (row, line) in enumerate(rows[:-1]):
-        with utils.blame("", line):
+        with blame("", line):
             layers.append(_layer(row, number, line, scale, nested=letter in ("m", "l", "x")))
     (sources, _, block, arguments), line = rows[-1]
-    with utils.blame("", line):
+    with blame("", line):
         if block != "Detect":
-            raise utils.InputError(f"the head '{block}' is not supported", "Use a model that ends in Detect.")
+            raise InputError(f"the head '{block}' is not supported", "Use a model that ends in Detect.")
         if len(arguments) > 1 and "anchors" in content:
             head = HeadSpec("anchor", _sources(sources, len(layers)), **read_anchors(content["anchors"]))
         else:
@@ -62,7 +62,7 @@ def read(content: Mapping[str, Any], name: str, letter: str = "") -> ModelSpec:
 def refuse_other_task(head: str) -> None:
     for word, task in _OTHER_TASKS.items():
         if head.startswith(word):
-            raise utils.InputError(
+            raise InputError(
                 f"this is a {task} model ({head}), and Boxwright trains detectors only",
                 "Use the detection model of its family.",
             )
@@ -74,20 +74,20 @@ def _scale(content: Mapping[str, Any], letter: str) -> tuple[Scale, str]:
     if scales := content.get("scales"):
         letter = letter or next(iter(scales))
         if letter not in scales:
-            raise utils.InputError(f"it has no size '{letter}'", utils.suggest(letter, scales))
+            raise InputError(f"it has no size '{letter}'", suggest(letter, scales))
         row = scales[letter]
-    return Scale(*utils.options.checked("the model's scale", row, tuple[float, ...], 0.01, 1e5)), letter
+    return Scale(*checked("the model's scale", row, tuple[float, ...], 0.01, 1e5)), letter
 
 
 def _layer(row: Any, number: int, line: int, scale: Scale, nested: bool) -> Layer:
     if not isinstance(row, list) or len(row) != 4 or not isinstance(row[3], list):
-        raise utils.InputError(f"layer {number} is not a row of four", "Write [source, repeats, block, [arguments]].")
+        raise InputError(f"layer {number} is not a row of four", "Write [source, repeats, block, [arguments]].")
     sources, repeats, their_block, values = row
     if their_block not in BLOCKS:
-        raise utils.InputError(f"the block '{their_block}' is not supported", f"These are: {', '.join(BLOCKS)}.")
+        raise InputError(f"the block '{their_block}' is not supported", f"These are: {', '.join(BLOCKS)}.")
     block, names = BLOCKS[their_block][0], BLOCKS[their_block][1].split()
     if len(values) > len(names):
-        raise utils.InputError(
+        raise InputError(
             f"{their_block} has {len(values)} arguments", f"Give at most {len(names)}: {', '.join(names)}."
         )
     arguments = {name: value for name, value in zip(names, values, strict=False) if name != "_"}
@@ -98,8 +98,7 @@ def _layer(row: Any, number: int, line: int, scale: Scale, nested: bool) -> Laye
 
 def _sources(written: Any, number: int) -> tuple[int, ...]:
     return tuple(
-        source + number if source < 0 else source
-        for source in utils.options.checked("the source", written, tuple[int, ...])
+        source + number if source < 0 else source for source in checked("the source", written, tuple[int, ...])
     )
 
 
@@ -109,5 +108,5 @@ def _activation(text: str) -> str:
         r"(?:torch\.)?nn\.(\w+)\(\s*(?:negative_slope=)?(\d*\.?\d+)?[,\s]*(?:inplace=\w+)?\s*\)", text.strip()
     )
     if match is None:
-        raise utils.InputError(f"the activation '{text}' is not understood", "Write one such as nn.LeakyReLU(0.1).")
+        raise InputError(f"the activation '{text}' is not understood", "Write one such as nn.LeakyReLU(0.1).")
     return f"{match[1].lower()} {match[2] or ''}".strip()

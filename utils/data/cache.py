@@ -13,10 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from .. import files, options
-from ..boxes import Array
-from ..errors import InputError
-from .overlap import chunked, overlapped
+from boxwright.utils.boxes import Array
+from boxwright.utils.errors import InputError
+from boxwright.utils.options.fields import environment
+from boxwright.utils.system import files
+from boxwright.utils.system.overlap import chunked, overlapped
 
 LIMIT_VARIABLE = "BOXWRIGHT_CACHE_LIMIT_GB"
 KINDS = ("index", "images")  # the folders whose entries may be evicted
@@ -37,7 +38,7 @@ def folder() -> Path:
 
 
 def limit() -> int:
-    return int(options.environment(LIMIT_VARIABLE, 50) * 1e9)
+    return int(environment(LIMIT_VARIABLE, 50) * 1e9)
 
 
 def key(*parts: object) -> str:

@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from .. import console
-from ..errors import InputError
-from . import cache, listing, paths
-from .index import Index, load_index
-from .record import BAD_LABEL, FINDINGS, UNUSABLE, WARNINGS
-from .spec import DatasetSpec, load_spec
-from .split import Split
+from boxwright.utils.data import cache
+from boxwright.utils.data.sources import listing, paths
+from boxwright.utils.data.sources.index import Index, load_index
+from boxwright.utils.data.sources.record import BAD_LABEL, FINDINGS, UNUSABLE, WARNINGS
+from boxwright.utils.data.sources.spec import DatasetSpec, load_spec
+from boxwright.utils.data.split import Split
+from boxwright.utils.errors import InputError
+from boxwright.utils.system import console
 
 SINGLE_CLASS = "item"
 MAX_UNUSABLE_SHARE = 0.1

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..boxes import Array
-from ..images import Size
-from .formats import coco
-from .index import Index
-from .record import REGULAR
+from boxwright.utils.boxes import Array
+from boxwright.utils.data.sources.formats import coco
+from boxwright.utils.data.sources.index import Index
+from boxwright.utils.data.sources.record import REGULAR
+from boxwright.utils.images import Size
 
 _CHUNK = 20_000
 

@@ -8,8 +8,9 @@ import itertools
 
 import numpy as np
 
-from ..boxes import Array, areas
-from ..data import CROWD, REGULAR, Labels
+from boxwright.utils.boxes import Array, areas
+from boxwright.utils.data.sources.record import CROWD, REGULAR
+from boxwright.utils.data.split import Labels
 
 THRESHOLDS = np.linspace(0.5, 0.95, 10)
 AREA_RANGES = np.array([[0, 1e10], [0, 32**2], [32**2, 96**2], [96**2, 1e10]])  # all, small, medium, large

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ..boxes import Array, pairwise_iou
-from ..data import CROWD, Labels
-from . import matching, mistakes
-from .matching import AREA_RANGES, THRESHOLDS
+from boxwright.utils.boxes import Array, pairwise_iou
+from boxwright.utils.data.sources.record import CROWD
+from boxwright.utils.data.split import Labels
+from boxwright.utils.evaluation import matching, mistakes
+from boxwright.utils.evaluation.matching import AREA_RANGES, THRESHOLDS
 
 RECALLS = np.linspace(0, 1, 101)
 CONFIDENCES = np.arange(1001) / 1000

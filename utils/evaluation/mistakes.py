@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from ..boxes import Array
-from ..data import REGULAR, Labels
+from boxwright.utils.boxes import Array
+from boxwright.utils.data.sources.record import REGULAR
+from boxwright.utils.data.split import Labels
 
 MISTAKE_CONFIDENCE = 0.25
 MISTAKE_IOU = 0.5

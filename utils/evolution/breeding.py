@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..boxes import Array
+from boxwright.utils.boxes import Array
 
 PARENTS = 3
 ELITE_SHARE, LARGEST_ELITE = 0.25, 6

@@ -8,16 +8,23 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .. import console, data, files, options, processes, training
-from ..config import TrainOptions
-from ..dist import World
-from ..errors import InputError
-from ..hyp import Hyp, load_hyp
-from ..training import resume
-from .history import FILE, FORMAT, History
-from .space import load_space
-from .trial import Train
-from .work import Search
+from boxwright.utils.data.dataset import Dataset
+from boxwright.utils.errors import InputError
+from boxwright.utils.evolution.history import FILE, FORMAT, History
+from boxwright.utils.evolution.space import load_space
+from boxwright.utils.evolution.trial import Train
+from boxwright.utils.evolution.work import Search
+from boxwright.utils.options.fields import describe, flag, parse
+from boxwright.utils.options.hyp import Hyp
+from boxwright.utils.options.train import TrainOptions
+from boxwright.utils.run import resume
+from boxwright.utils.run.batch_size import usual_batch_size
+from boxwright.utils.run.feed import cache_images, open_dataset
+from boxwright.utils.run.hyps import load_hyp
+from boxwright.utils.system import console, files, processes
+from boxwright.utils.system.dist import World
+from boxwright.utils.training.network import Execution
+from boxwright.utils.training.recipe import Recipe
 
 # Options that a run may change on a resume, and a search may not: its trials would no longer compare.
 _ALSO_FIXED = ("epochs", "batch_size", "noval", "val_period", "patience", "nan_to_zero")
@@ -29,7 +36,7 @@ class ModelFacts(NamedTuple):
     fingerprint: str  # of the architecture and the starting weights
 
 
-Summarise = Callable[[TrainOptions, Hyp, data.Dataset], ModelFacts]
+Summarise = Callable[[TrainOptions, Hyp, Dataset], ModelFacts]
 
 
 def is_search(given: dict[str, Any]) -> bool:
@@ -44,8 +51,8 @@ def search(given: dict[str, Any], world: World, stop: processes.Stop, train: Tra
     config, saved_hyp = world.decide(lambda: _resolve(given))
     devices = world.devices(config.device)
     # A trial has one device. What it would refuse is refused now, before any has started.
-    training.Execution(devices[:1], World(), varying_shapes=config.varying_shapes).choose_graphs(config.graphs)
-    dataset = training.open_dataset(config, world)
+    Execution(devices[:1], World(), varying_shapes=config.varying_shapes).choose_graphs(config.graphs)
+    dataset = open_dataset(config, world)
     if not dataset.splits["val"].sample_boxes(1)[0].size:
         raise InputError(
             "val has no labels, so no trial can be told from another",
@@ -57,7 +64,7 @@ def search(given: dict[str, Any], world: World, stop: processes.Stop, train: Tra
     model = summarise(config, hyp, dataset)
     # Trials open the index and the image cache that are built here.
     trial_config = dataclasses.replace(config, imgsz=model.image_size, trust_index=True)
-    trial_config = dataclasses.replace(trial_config, cache=training.cache_images(dataset, trial_config, world)[2])  # type: ignore[arg-type]
+    trial_config = dataclasses.replace(trial_config, cache=cache_images(dataset, trial_config, world)[2])  # type: ignore[arg-type]
     identity = {
         "dataset": [list(dataset.names), *(dataset.splits[name].fingerprint for name in ("train", "val"))],
         "model": model.fingerprint,
@@ -75,9 +82,7 @@ def search(given: dict[str, Any], world: World, stop: processes.Stop, train: Tra
     with history.locked():
         if not history.header:
             assert config.epochs is not None
-            recipe = training.Recipe(
-                hyp, config.epochs, max(config.batch_size or 0, 0) or training.usual_batch_size(hyp, count), count
-            )
+            recipe = Recipe(hyp, config.epochs, max(config.batch_size or 0, 0) or usual_batch_size(hyp, count), count)
             space = load_space(config, recipe, model.head, len(dataset.names))
             history.append("search", format=FORMAT, options=resume.stored(config), hyp=hyp, space=space, **identity)
         _check_same(history, config, hyp, identity)
@@ -98,7 +103,7 @@ def _resolve(given: dict[str, Any]) -> tuple[TrainOptions, Hyp | None]:
     if not folder or not history.header:
         joins = bool(given.get("resume") or given.get("exist_ok"))
         return resume.with_defaults(dataclasses.replace(TrainOptions(**given), resume="", exist_ok=joins)), None
-    before, hyp = TrainOptions(**options.parse(TrainOptions, history.header["options"])), Hyp(**history.header["hyp"])
+    before, hyp = TrainOptions(**parse(TrainOptions, history.header["options"])), Hyp(**history.header["hyp"])
     if given["evolve"] and given["evolve"] < history.target:
         raise InputError(
             f"the search is set to {history.target} trials, more than --evolve {given['evolve']}",
@@ -110,11 +115,11 @@ def _resolve(given: dict[str, Any]) -> tuple[TrainOptions, Hyp | None]:
 
 def _check_same(history: History, config: TrainOptions, hyp: Hyp, identity: dict[str, Any]) -> None:
     """Trials compare only within one dataset, model and length. Two commands may have started at the same moment."""
-    fixed = [name for name, (*_, about) in options.describe(TrainOptions).items() if about.fixed or name in _ALSO_FIXED]
+    fixed = [name for name, (*_, about) in describe(TrainOptions).items() if about.fixed or name in _ALSO_FIXED]
     header = history.header
 
     def facts(hyp: Hyp, identity: dict[str, Any], chosen: dict[str, Any]) -> dict[str, Any]:
-        flags = {options.flag(name): chosen[name] for name in fixed if name in chosen}
+        flags = {flag(name): chosen[name] for name in fixed if name in chosen}
         return {"recipe": hyp, "dataset": identity["dataset"], "model": identity["model"], **flags}
 
     ours = facts(hyp, identity, json.loads(json.dumps(resume.stored(config))))

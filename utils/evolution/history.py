@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from .. import files
-from ..errors import InputError, blame
-from .pruning import Curve
-from .space import Genes
+from boxwright.utils.errors import InputError, blame
+from boxwright.utils.evolution.pruning import Curve
+from boxwright.utils.evolution.space import Genes
+from boxwright.utils.system import files
 
 FORMAT = 1
 FILE = "history.jsonl"

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from . import pruning
-from .breeding import breed, elite_size
-from .history import History, Job, Result
-from .space import Genes, Space
+from boxwright.utils.evolution import pruning
+from boxwright.utils.evolution.breeding import breed, elite_size
+from boxwright.utils.evolution.history import History, Job, Result
+from boxwright.utils.evolution.space import Genes, Space
 
 CONFIRM_FROM = 20  # trials; a smaller search cannot afford retrainings
 FAILURES_TO_GIVE_UP = 3

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from .. import console
-from ..config import TrainOptions
-from ..evaluation import METRIC_COLUMNS
-from ..hyp import Hyp, write_hyp
-from ..report import plots, tables
-from . import planning
-from .history import History, Job, Result
-from .space import Space
+from boxwright.utils.evaluation.metrics import METRIC_COLUMNS
+from boxwright.utils.evolution import planning
+from boxwright.utils.evolution.history import History, Job, Result
+from boxwright.utils.evolution.space import Space
+from boxwright.utils.options.hyp import Hyp, write_hyp
+from boxwright.utils.options.train import TrainOptions
+from boxwright.utils.report import plots, tables
+from boxwright.utils.system import console
 
 _PANELS_A_ROW = 6
 

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from .. import files, options, text
-from ..boxes import Array
-from ..config import TrainOptions
-from ..errors import InputError, blame, suggest
-from ..hyp import Hyp
-from ..options import option
-from ..training import Recipe
+from boxwright.utils.boxes import Array
+from boxwright.utils.errors import InputError, blame, suggest
+from boxwright.utils.options.fields import checked, describe, option, parse
+from boxwright.utils.options.hyp import Hyp
+from boxwright.utils.options.train import TrainOptions
+from boxwright.utils.system import files, text
+from boxwright.utils.training.recipe import Recipe
 
 FORMAT = 1
 Genes = dict[str, float]
@@ -66,7 +66,7 @@ def load_space(config: TrainOptions, recipe: Recipe, head: str, class_count: int
         files.find(config.search_space, "hyps") if config.search_space else files.PACKAGE / "hyps" / "search-space.yaml"
     )
     content, keys = text.read_yaml(path), ("format", "stop_early", "genes")
-    numeric = {name: about for name, (hint, _, about) in options.describe(Hyp).items() if hint is float}
+    numeric = {name: about for name, (hint, _, about) in describe(Hyp).items() if hint is float}
     with blame(path):
         files.check_format(content.get("format", FORMAT), FORMAT)
         if unknown := [key for key in content if key not in keys]:
@@ -78,7 +78,7 @@ def load_space(config: TrainOptions, recipe: Recipe, head: str, class_count: int
             with blame(path, genes.lines[name]):
                 if name not in numeric:
                     raise InputError(f"'{name}' is no hyp key that takes a fraction", suggest(name, numeric))
-                span = Range(**options.parse(Range, entry if isinstance(entry, dict) else {}))
+                span = Range(**parse(Range, entry if isinstance(entry, dict) else {}))
                 if not numeric[name].low <= span.low < span.high <= numeric[name].high or (span.log and span.low <= 0):
                     raise InputError(
                         f"the range of {name} is empty, or more than the key allows",
@@ -95,7 +95,7 @@ def load_space(config: TrainOptions, recipe: Recipe, head: str, class_count: int
             raise InputError("none of its genes acts on this model and run", "Add some that do, such as lr0.")
         return Space(
             {name: span for name, span in ranges.items() if name not in idle},
-            options.checked("stop_early", content.get("stop_early", False), bool),
+            checked("stop_early", content.get("stop_early", False), bool),
         )
 
 

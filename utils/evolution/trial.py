@@ -12,13 +12,14 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from .. import console, files, options, processes
-from ..config import TrainOptions
-from ..dist import World
-from ..errors import Diverged, OutOfMemory, as_failure
-from ..evaluation import METRIC_COLUMNS, fitness
-from .history import Job, Result
-from .pruning import Curve
+from boxwright.utils.errors import Diverged, OutOfMemory, as_failure
+from boxwright.utils.evaluation.metrics import METRIC_COLUMNS, fitness
+from boxwright.utils.evolution.history import Job, Result
+from boxwright.utils.evolution.pruning import Curve
+from boxwright.utils.options.fields import environment
+from boxwright.utils.options.train import TrainOptions
+from boxwright.utils.system import console, files, processes
+from boxwright.utils.system.dist import World
 
 Train = Callable[[TrainOptions, World, Callable[[dict[str, float | None], Path], None], processes.Stop], Path]
 _STATUSES: dict[type, str] = {Diverged: "diverged", OutOfMemory: "out_of_memory"}
@@ -30,7 +31,7 @@ def _context() -> Any:
         return multiprocessing.get_context("spawn")
     from multiprocessing import forkserver
 
-    forkserver.set_forkserver_preload(["boxwright.models", "boxwright.utils"])
+    forkserver.set_forkserver_preload(["boxwright.train"])
     folder = os.getcwd()
     os.chdir(files.PACKAGE)  # the server does not get our path, and looks in its own folder first
     try:
@@ -53,7 +54,7 @@ class Trial:
         self._process.start()
         theirs.close()
         self._started = self._heard = time.monotonic()
-        self._patience = options.environment("BOXWRIGHT_TRIAL_TIMEOUT", 600)
+        self._patience = environment("BOXWRIGHT_TRIAL_TIMEOUT", 600)
         self._latest = Result("running")
 
     def poll(self) -> Result | None:

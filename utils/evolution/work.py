@@ -12,15 +12,16 @@ from typing import Any
 
 import filelock
 
-from .. import console, data, files, processes
-from ..config import TrainOptions
-from ..dist import World
-from ..errors import Failure, InputError
-from ..hyp import Hyp, as_options
-from . import planning, results
-from .history import History, Job, Result
-from .space import Space
-from .trial import Train, Trial
+from boxwright.utils.data import cache
+from boxwright.utils.errors import Failure, InputError
+from boxwright.utils.evolution import planning, results
+from boxwright.utils.evolution.history import History, Job, Result
+from boxwright.utils.evolution.space import Space
+from boxwright.utils.evolution.trial import Train, Trial
+from boxwright.utils.options.hyp import Hyp, as_options
+from boxwright.utils.options.train import TrainOptions
+from boxwright.utils.system import console, files, processes
+from boxwright.utils.system.dist import World
 
 
 class Search:
@@ -151,7 +152,7 @@ class Search:
         return [self._model_files(), *(splits[name]["fingerprint"] for name in ("train", "val"))]
 
     def _model_files(self) -> str:
-        return data.cache.stamp([self.config.cfg, self.config.weights])
+        return cache.stamp([self.config.cfg, self.config.weights])
 
     def _release(self, device: str) -> None:
         trial, lock = self.running.pop(device)

@@ -12,14 +12,15 @@ from pathlib import Path
 
 import cv2
 
-from .. import console, files, images
-from ..boxes import Array, Detections
-from ..config import DetectOptions
-from ..errors import Failure, InputError
-from ..report import drawing, tables
-from .names import safe_names
-from .reader import BATCH_SIZE, Frame
-from .sources import Source
+from boxwright.utils import images
+from boxwright.utils.boxes import Array, Detections
+from boxwright.utils.errors import Failure, InputError
+from boxwright.utils.media.names import safe_names
+from boxwright.utils.media.reader import BATCH_SIZE, Frame
+from boxwright.utils.media.sources import Source
+from boxwright.utils.options.detect import DetectOptions
+from boxwright.utils.report import drawing, tables
+from boxwright.utils.system import console, files
 
 _NUMBERED = re.compile(r"_\d+$")
 _CSV_HEADER = ("source", "frame", "time", "class", "confidence", "x1", "y1", "x2", "y2")

@@ -11,11 +11,12 @@ from dataclasses import dataclass
 
 import cv2
 
-from .. import console, images
-from ..boxes import Array
-from ..data import paths
-from ..errors import Failure, InputError
-from .sources import Source
+from boxwright.utils import images
+from boxwright.utils.boxes import Array
+from boxwright.utils.data.sources import paths
+from boxwright.utils.errors import Failure, InputError
+from boxwright.utils.media.sources import Source
+from boxwright.utils.system import console
 
 BATCH_SIZE = 8
 USUAL_RATE = 30.0  # frames a second, where a video gives no hint at all

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from .. import console, images, text
-from ..data import paths
-from ..errors import InputError, blame
-from .names import output_stems, safe_names
+from boxwright.utils import images
+from boxwright.utils.data.sources import paths
+from boxwright.utils.errors import InputError, blame
+from boxwright.utils.media.names import output_stems, safe_names
+from boxwright.utils.system import console, text
 
 VIDEO_SUFFIXES = frozenset(
     {".mp4", ".avi", ".mov", ".mkv", ".webm", ".m4v", ".mpg", ".mpeg", ".wmv", ".ts", ".asf", ".gif"}

@@ -10,10 +10,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from .. import images
-from ..boxes import Array, Detections
-from ..data import Batch, Dataset
-from .fonts import font_for, legible
+from boxwright.utils import images
+from boxwright.utils.boxes import Array, Detections
+from boxwright.utils.data.dataset import Dataset
+from boxwright.utils.data.samples.batches import Batch
+from boxwright.utils.report.fonts import font_for, legible
 
 SHEET_IMAGES = 16
 _SHEET_SIDE = 1600
@@ -73,7 +74,8 @@ def write_sheet(
 def write_batch(path: Path, batch: Batch, names: Sequence[str]) -> None:
     """A batch with its labels, as the network sees it."""
     first = batch._replace(
-        images=batch.images[:SHEET_IMAGES], gains=None if batch.gains is None else batch.gains[:SHEET_IMAGES]
+        images=batch.images[:SHEET_IMAGES],
+        colour_factors=None if batch.colour_factors is None else batch.colour_factors[:SHEET_IMAGES],
     )
     pixels = (first.inputs(batch.images.device).permute(0, 2, 3, 1) * 255).round().byte().numpy()
     rows = [batch.targets[batch.targets[:, 0] == number] for number in range(len(pixels))]

@@ -4,7 +4,7 @@ import functools
 from contextlib import suppress
 from pathlib import Path
 
-from .. import console
+from boxwright.utils.system import console
 
 
 @functools.cache

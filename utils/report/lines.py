@@ -5,9 +5,9 @@ from pathlib import Path
 
 import torch
 
-from .. import console, data, files, hardware
-from ..config import TrainOptions
-from .validation import number
+from boxwright.utils.data.sources.spec import DEMO, find_dataset
+from boxwright.utils.report.validation import number
+from boxwright.utils.system import console, files, hardware
 
 _SMALL_DATASET = 5000  # images, below which published weights are a far better start than none
 
@@ -55,8 +55,8 @@ def ending(epochs: int, seconds: float, reason: str, best_epoch: int) -> None:
     console.say(f"{length}{reason and ', ended by ' + reason}. The best was epoch {best_epoch + 1}:")
 
 
-def pretraining_hint(config: TrainOptions, image_count: int) -> str:
-    would_help = not config.weights and image_count < _SMALL_DATASET and data.find_dataset(config.data) != data.DEMO
+def pretraining_hint(weights: str, data: str, image_count: int) -> str:
+    would_help = not weights and image_count < _SMALL_DATASET and find_dataset(data) != DEMO
     return "on a dataset this small, --weights yolov8n.pt would do better" if would_help else ""
 
 

@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from .. import files
-from ..boxes import Array, to_centres
-from ..data import Split
-from ..evaluation import CONFIDENCES, MISTAKE_CONFIDENCE, RECALLS, Metrics
-from .drawing import colour
-from .fonts import font_for, legible
+from boxwright.utils.boxes import Array, to_centres
+from boxwright.utils.data.split import Split
+from boxwright.utils.evaluation.metrics import CONFIDENCES, RECALLS, Metrics
+from boxwright.utils.evaluation.mistakes import MISTAKE_CONFIDENCE
+from boxwright.utils.report.drawing import colour
+from boxwright.utils.report.fonts import font_for, legible
+from boxwright.utils.system import files
 
 _MOST_CLASSES = 30  # that are named in one plot
 _MOST_NAME = 24

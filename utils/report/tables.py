@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from .. import console, files
-from ..boxes import Detections, to_centres
-from ..errors import Failure
-from ..images import Size
+from boxwright.utils.boxes import Detections, to_centres
+from boxwright.utils.errors import Failure
+from boxwright.utils.images import Size
+from boxwright.utils.system import console, files
 
 
 class Rows:

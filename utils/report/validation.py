@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from .. import console, files
-from ..boxes import Detections
-from ..data import Batch, ValidationBatches
-from ..evaluation import CONFIDENCES, MISTAKE_CONFIDENCE, OUTCOMES, Metrics
-from . import drawing, plots, tables
+from boxwright.utils.boxes import Detections
+from boxwright.utils.data.samples.batches import Batch, ValidationBatches
+from boxwright.utils.evaluation.metrics import CONFIDENCES, Metrics
+from boxwright.utils.evaluation.mistakes import MISTAKE_CONFIDENCE, OUTCOMES
+from boxwright.utils.report import drawing, plots, tables
+from boxwright.utils.system import console, files
 
 WORST_IMAGES = 16
 _MOST_CLASSES = 50

@@ -2,16 +2,16 @@
 
 from torch import nn
 
-from . import checkpoint
-from .ema import Ema
-from .graphs import Choice, Graphs
-from .loss import Loss
-from .network import Execution, build_network
-from .optimizer import Optimizer
-from .recipe import Recipe
-from .scaler import Scaler
-from .state import TrainingState
-from .step import Step
+from boxwright.utils.training import checkpoint
+from boxwright.utils.training.ema import Ema
+from boxwright.utils.training.graphs import Choice, Graphs
+from boxwright.utils.training.loss import Loss
+from boxwright.utils.training.network import Execution, build_network
+from boxwright.utils.training.optimizer import Optimizer
+from boxwright.utils.training.recipe import Recipe
+from boxwright.utils.training.scaler import Scaler
+from boxwright.utils.training.state import TrainingState
+from boxwright.utils.training.step import Step
 
 
 def build_step(

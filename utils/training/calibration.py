@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from .. import hardware
-from ..data import Batch
+from boxwright.utils.data.samples.batches import Batch
+from boxwright.utils.system import hardware
 
 MOST_IMAGES = 64  # a rank; more do not make the estimate any better
 _BATCHES_A_PASS = 4  # without a backward pass, these need less memory than a step does for one
@@ -53,6 +53,6 @@ class NormCalibration:
             norm.training, norm.momentum = False, momentum
 
     def _join(self, batches: list[Batch]) -> Batch:
-        factors = [batch.gains for batch in batches if batch.gains is not None]
+        factors = [batch.colour_factors for batch in batches if batch.colour_factors is not None]
         images = torch.cat([batch.images.to(self.device) for batch in batches])
-        return batches[0]._replace(images=images, gains=np.concatenate(factors) if factors else None)
+        return batches[0]._replace(images=images, colour_factors=np.concatenate(factors) if factors else None)

@@ -10,9 +10,9 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from .. import files
-from ..errors import InputError, blame
-from .scaler import LOWEST_SCALE
+from boxwright.utils.errors import InputError, blame
+from boxwright.utils.system import files
+from boxwright.utils.training.scaler import LOWEST_SCALE
 
 FORMAT = 2
 

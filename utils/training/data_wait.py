@@ -2,7 +2,8 @@
 
 import torch
 
-from .. import console, data
+from boxwright.utils.data.cache import LIMIT_VARIABLE
+from boxwright.utils.system import console
 
 _NOTABLE_SHARE = 0.2  # of an epoch
 _NOTABLE_SECONDS = 10  # lost in such epochs together
@@ -44,5 +45,5 @@ def waiting_remedy(cache_request: str, cache: str, workers: int, wanted_workers:
         return "Every image is decoded in every epoch: use --cache ram, or --cache disk with a fast local disk."
     return (
         "Every image is decoded in every epoch: use --cache disk, with BOXWRIGHT_CACHE on a fast local disk and "
-        f"{data.cache.LIMIT_VARIABLE} above the cache's size, or more CPU cores."
+        f"{LIMIT_VARIABLE} above the cache's size, or more CPU cores."
     )

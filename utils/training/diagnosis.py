@@ -8,11 +8,12 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import console, hardware
-from ..data import Batch, Split
-from . import norms
-from .loss import loss_of
-from .step import Outcome, Step, is_bad
+from boxwright.utils.data.samples.batches import Batch
+from boxwright.utils.data.split import Split
+from boxwright.utils.system import console, hardware
+from boxwright.utils.training import norms
+from boxwright.utils.training.loss import loss_of
+from boxwright.utils.training.step import Outcome, Step, is_bad
 
 Cause = Literal["hardware", "precision", "learning rate"]
 

@@ -5,8 +5,8 @@ from typing import Any, Generic, TypeVar
 
 from torch import Tensor, nn
 
-from . import flat, norms
-from .optimizer import Optimizer
+from boxwright.utils.training import flat, norms
+from boxwright.utils.training.optimizer import Optimizer
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -13,9 +13,9 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import console
-from ..dist import World
-from ..errors import Failure, InputError
+from boxwright.utils.errors import Failure, InputError
+from boxwright.utils.system import console
+from boxwright.utils.system.dist import World
 
 DeviceFunction = Callable[..., Iterator[Tensor] | None]
 Request = Literal["auto", "on", "off"]

@@ -5,14 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from .. import console, hardware
-from ..data import Batch, Split
-from ..errors import Diverged
-from .diagnosis import Verdict, diagnose
-from .progress import PlainState
-from .recipe import Rates
-from .state import TrainingState
-from .step import Outcome, Step
+from boxwright.utils.data.samples.batches import Batch
+from boxwright.utils.data.split import Split
+from boxwright.utils.errors import Diverged
+from boxwright.utils.system import console, hardware
+from boxwright.utils.training.diagnosis import Verdict, diagnose
+from boxwright.utils.training.progress import PlainState
+from boxwright.utils.training.recipe import Rates
+from boxwright.utils.training.state import TrainingState
+from boxwright.utils.training.step import Outcome, Step
 
 HEALTHY_INTERVAL = 200  # steps between snapshots
 EXPLOSION = 10  # times the highest loss of the last healthy interval

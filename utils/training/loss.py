@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..boxes import Array
-from ..images import Size
+from boxwright.utils.boxes import Array
+from boxwright.utils.images import Size
 
 PADDING_CLASS = -1
 _PADDING_TARGET = (0, PADDING_CLASS, 0, 0, 1, 1)
@@ -29,7 +29,7 @@ class LossSums(NamedTuple):
 
 
 class Loss(Protocol):
-    gains: dict[str, float]  # by the name of each term
+    weights: dict[str, float]  # the gain of each term, by its name
 
     def plan(self, targets: Array, size: Size, device: torch.device) -> list[Tensor]:
         """On the host: a batch's (n, 6) targets as the tensors that the loss takes, in one of a few sets of shapes."""

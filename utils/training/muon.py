@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from . import flat
+from boxwright.utils.training import flat
 
 # Of x, x^3 and x^5. Each is the minimax fit to 1 on the range that the one before leaves, so together they take every
 # singular value from 0.01 to 1 into 0.72 to 1.28.

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, distributed, nn
 from torch.futures import Future
 
-from .. import console, hardware
-from ..data import to_input
-from ..dist import World
-from ..errors import InputError
-from . import graphs, norms
-from .loss import Loss, LossSums
+from boxwright.utils.data.samples.render import to_input
+from boxwright.utils.errors import InputError
+from boxwright.utils.system import console, hardware
+from boxwright.utils.system.dist import World
+from boxwright.utils.training import graphs, norms
+from boxwright.utils.training.loss import Loss, LossSums
 
 # Above this, a step waits for the device and the network rather than for the host, and DDP's overlap is worth more.
 LARGE_MODEL = 20_000_000  # parameters

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..dist import World
+from boxwright.utils.system.dist import World
 
 NORMS = (nn.BatchNorm2d, nn.SyncBatchNorm)
 

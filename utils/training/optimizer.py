@@ -10,8 +10,8 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from . import flat
-from .muon import Muon, block_shape
+from boxwright.utils.training import flat
+from boxwright.utils.training.muon import Muon, block_shape
 
 Role = Literal["biases", "kernels", "norms", "hidden"]  # only kernels decay; Muon takes the hidden ones
 _BETA2, _EPSILON = 0.999, 1e-8  # Adam's

@@ -4,9 +4,9 @@ import copy
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..evaluation import METRIC_COLUMNS, Metrics
-from .recipe import Rates
-from .step import Outcome
+from boxwright.utils.evaluation.metrics import METRIC_COLUMNS, Metrics
+from boxwright.utils.training.recipe import Rates
+from boxwright.utils.training.step import Outcome
 
 Row = dict[str, float | None]
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .. import console
-from ..data import Epoch
-from ..hyp import Hyp
+from boxwright.utils.data.samples.sampler import Epoch
+from boxwright.utils.options.hyp import Hyp
+from boxwright.utils.system import console
 
 _MIN_YOLOV5_WARMUP = 100  # batches
 # With `fit_to_run`, the largest share of the run that each of these may take.

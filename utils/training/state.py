@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import checkpoint, norms
-from .ema import Ema
-from .optimizer import Optimizer
-from .progress import Progress
-from .scaler import Scaler
+from boxwright.utils.training import checkpoint, norms
+from boxwright.utils.training.ema import Ema
+from boxwright.utils.training.optimizer import Optimizer
+from boxwright.utils.training.progress import Progress
+from boxwright.utils.training.scaler import Scaler
 
 
 @dataclass

@@ -9,16 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data import Batch
-from ..dist import World
-from . import norms
-from .ema import Ema
-from .graphs import Graphs
-from .loss import LossSums
-from .network import Network
-from .optimizer import Optimizer
-from .recipe import Rates
-from .scaler import Scaler
+from boxwright.utils.data.samples.batches import Batch
+from boxwright.utils.system.dist import World
+from boxwright.utils.training import norms
+from boxwright.utils.training.ema import Ema
+from boxwright.utils.training.graphs import Graphs
+from boxwright.utils.training.loss import LossSums
+from boxwright.utils.training.network import Network
+from boxwright.utils.training.optimizer import Optimizer
+from boxwright.utils.training.recipe import Rates
+from boxwright.utils.training.scaler import Scaler
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class Step:
         self.zeroed = torch.zeros((), dtype=torch.int64, device=self.device)  # by --nan-to-zero
         self._statistics = norms.statistics(network.model)
         self._buffers = list(network.model.buffers())
-        self._vector = torch.zeros(len(_Totals._fields) - 1 + len(self.loss.gains), device=self.device)
+        self._vector = torch.zeros(len(_Totals._fields) - 1 + len(self.loss.weights), device=self.device)
         self._totals = _Totals.within(self._vector)
 
     @property
@@ -135,7 +135,7 @@ class Step:
     def inputs(self, batch: Batch) -> list[Tensor]:
         """A batch as the tensors that the network and the loss take: images, colour factors and padded targets."""
         count, height, width, _ = batch.images.shape
-        colour_factors = _tensor(np.empty((count, 0)) if batch.gains is None else batch.gains)
+        colour_factors = _tensor(np.empty((count, 0)) if batch.colour_factors is None else batch.colour_factors)
         return [batch.images, colour_factors, *self.loss.plan(batch.targets, (width, height), self.device)]
 
     # The device's part: functions of tensors, as `Graphs` describes them.

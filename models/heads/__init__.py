@@ -1,0 +1,1 @@
+"""One place for each head: its layers, decoding, assignment and loss."""

@@ -1,0 +1,141 @@
+"""Task-aligned assignment: which cells learn which truths.
+
+Targets are padded (room, 6) rows of image, class and corners in pixels. The assigner fills a fixed number of slots for
+each row and masks the unused ones, so no shape depends on a value on the device, and the host never waits for it.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from boxwright.utils.boxes import Array, complete_iou
+from boxwright.utils.images import Size
+from boxwright.utils.training import loss
+
+TOP_CELLS = 10
+SCORE_POWER, IOU_POWER = 0.5, 6.0
+# A box that holds no cell's centre hardly overlaps any prediction at first. Without a floor it would never be learnt.
+TINY_BOX_WEIGHT = 0.2
+_EPSILON = 1e-9  # Ultralytics' value, which matters: a metric is a sixth power, and often smaller
+
+
+class Candidates(NamedTuple):
+    """The cells whose centres lie in each truth: on each level a block of rows and columns. The host works them out.
+
+    A pair is a truth and one such cell. Cells are counted through the whole batch, by image, level, row and column.
+    """
+
+    targets: Tensor  # (room, 6)
+    is_tiny: Tensor  # (room,): it holds no cell's centre, and gets the finest cell that it lies in
+    block_sizes: Tensor  # (room, levels); the last row of padding takes all spare pairs
+    first_cells: Tensor  # (room, levels)
+    block_widths: Tensor  # (room, levels)
+    level_widths: Tensor  # (levels,)
+    pair_room: Tensor  # (pairs, 0): it carries only a size, which the device could not learn without a read
+
+
+class AlignedSlots(NamedTuple):
+    """Each is (room x TOP_CELLS,)."""
+
+    cells: Tensor
+    truths: Tensor
+    positive: Tensor
+    weights: Tensor  # the class target, and 0 in an unused slot
+
+
+def find_candidates(targets: Array, size: Size, strides: Sequence[int], device: torch.device) -> Candidates:
+    """On the host, from (n, 6) targets in images of `size`. The work grows with the boxes, not with the cells."""
+    level_strides = np.array(strides)[:, None]
+    grids = np.array(size) // level_strides  # (levels, 2): columns and rows
+    low, high = targets[:, None, 2:4] / level_strides, targets[:, None, 4:6] / level_strides
+    first = np.maximum(np.floor(low - 0.5) + 1, 0).astype(np.int64)  # (n, levels, 2)
+    last = np.minimum(np.ceil(high - 0.5) - 1, grids - 1).astype(np.int64)
+    extent = np.maximum(last - first + 1, 0)
+    is_tiny, finest = ~extent.all(2).any(1), level_strides.argmin()
+    first[is_tiny, finest] = ((low + high) / 2).astype(np.int64).clip(0, grids - 1)[is_tiny, finest]
+    extent[is_tiny, finest] = 1
+
+    level_cells = grids.prod(1)
+    level_starts = targets[:, :1].astype(np.int64) * level_cells.sum() + level_cells.cumsum() - level_cells
+    first_cells = level_starts + first[..., 1] * grids[:, 0] + first[..., 0]
+    padded = loss.pad_targets(targets, device)
+
+    def pad(values: Array, filler: int) -> Tensor:
+        rows = np.full((len(padded), *values.shape[1:]), filler, values.dtype)
+        rows[: len(values)] = values
+        return torch.from_numpy(rows)
+
+    block_sizes, pair_count = pad(extent.prod(2), 0), int(extent.prod(2).sum())
+    pair_room = loss.room_for(pair_count, least=loss.least_targets(device) ** 2)
+    block_sizes.numpy()[-1, -1] = pair_room - pair_count
+    return Candidates(
+        torch.from_numpy(padded),
+        pad(is_tiny, False),
+        block_sizes,
+        pad(first_cells, 0),
+        pad(extent[..., 0], 1),
+        torch.from_numpy(grids[:, 0].copy()),
+        torch.empty(pair_room, 0),
+    )
+
+
+@torch.no_grad()
+def align_tasks(candidates: Candidates, boxes: Tensor, logits: Tensor) -> AlignedSlots:
+    """Task-aligned assignment (Feng et al., 2021): each truth takes the cells in it that already predict it best.
+
+    `boxes` are (batch, cells, 4) corners and `logits` (batch, cells, classes). The work grows with the cells inside
+    boxes, not with boxes times cells.
+    """
+    targets, is_tiny = candidates.targets, candidates.is_tiny
+    device, cell_count = boxes.device, boxes.shape[0] * boxes.shape[1]
+    is_real = targets[:, 1] != loss.PADDING_CLASS
+    truth, cell = _pairs(candidates, cell_count)
+    overlap = complete_iou(boxes.flatten(0, 1)[cell], targets[truth, 2:]).clamp(min=0).nan_to_num()
+    score = logits.flatten(0, 1)[cell, targets[:, 1].long().clamp(min=0)[truth]].sigmoid()
+    metric = (score**SCORE_POWER * overlap**IOU_POWER).nan_to_num()
+
+    # Floats of one sign order as their bits do, so one integer sort ranks the pairs of every truth.
+    ranked = ((truth << 32) - metric.view(torch.int32)).argsort(stable=True)
+    ranks, counts = torch.arange(TOP_CELLS, device=device), candidates.block_sizes.sum(1) * is_real
+    positive = (ranks < counts[:, None]).flatten()
+    first_pairs = counts.cumsum(0) - counts
+    pair = ranked[(first_pairs[:, None] + ranks).clamp(max=len(ranked) - 1).flatten()]
+    cells = cell[pair]
+
+    # A cell that is chosen twice goes to the truth that it overlaps most, of all that contain it. A tiny box has no
+    # other cell to go to, so it comes first.
+    claim = torch.where(is_real[truth], overlap + 2 * is_tiny[truth], -1)
+    contested = _reduce(positive.int(), cells, cell_count, "sum")[cells] > 1
+    winner = _first(claim == _reduce(claim, cell, cell_count, "amax")[cell], cell, cell_count)
+    pair = torch.where(contested, winner[cells], pair)
+    positive &= _first(positive, cells, cell_count)[cells] == torch.arange(len(cells), device=device)
+
+    truths, metric, overlap = truth[pair], metric[pair] * positive, overlap[pair] * positive
+    best_metric = _reduce(metric, truths, len(targets), "amax")[truths]
+    best_overlap = _reduce(overlap, truths, len(targets), "amax")[truths]
+    weights = metric / (best_metric + _EPSILON) * best_overlap
+    return AlignedSlots(cells, truths, positive, weights.maximum(TINY_BOX_WEIGHT * (is_tiny[truths] & positive)))
+
+
+def _pairs(candidates: Candidates, cell_count: int) -> tuple[Tensor, Tensor]:
+    """The truth and the cell of every pair, in the order of truths. Spare pairs get any valid cell."""
+    sizes, levels = candidates.block_sizes.flatten(), len(candidates.level_widths)
+    ends, pair = sizes.cumsum(0), torch.arange(len(candidates.pair_room), device=sizes.device)
+    block = torch.searchsorted(ends, pair, right=True)
+    within, width = pair - (ends - sizes)[block], candidates.block_widths.flatten()[block]
+    row, column = within // width, within % width
+    cell = candidates.first_cells.flatten()[block] + row * candidates.level_widths[block % levels] + column
+    return block // levels, cell % cell_count
+
+
+def _reduce(values: Tensor, groups: Tensor, count: int, how: str) -> Tensor:
+    return values.new_zeros(count).scatter_reduce_(0, groups, values, how, include_self=False)
+
+
+def _first(mask: Tensor, groups: Tensor, count: int) -> Tensor:
+    """The position of each group's first true element."""
+    positions = torch.arange(len(mask), device=mask.device, dtype=torch.int32)
+    return _reduce(positions.masked_fill(~mask, len(mask)), groups, count, "amin").long()

@@ -1,0 +1,1 @@
+"""From images to detections: the predictor and non-maximum suppression."""

@@ -1,0 +1,152 @@
+"""Non-maximum suppression for a batch, with at most three reads of the device, whatever the batch holds.
+
+The device ranks all images' predictions at once, and sends their few candidates to the host in one copy. The greedy
+pass runs there: how many steps it takes depends on the boxes, so on a GPU each check of its progress would be a wait.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from boxwright.utils.boxes import Array, areas, to_corners
+
+# NMS takes time in the square of its input, which is therefore bounded: by rank, and never by a clock.
+_CANDIDATES_A_DETECTION = 10
+_MIN_CANDIDATES = 3000
+# The sides of an overlap matrix, which bound its memory and keep it in the processor's cache.
+_BLOCK, _RIVALS = 128, 512
+_MIN_ROUND = 512  # candidates between two checks of whether enough have survived
+_DROPPED = -1.0  # the score of a prediction that is out of the running
+
+
+class ScoredBoxes(NamedTuple):
+    """The boxes of one image, most confident first."""
+
+    corners: Array  # (n, 4) on the canvas
+    scores: Array  # (n,)
+    classes: Array  # (n,)
+
+
+@dataclass(frozen=True)
+class Suppression:
+    confidence: float = 0.25
+    iou: float = 0.45
+    max_detections: int = 1000
+    multi_label: bool = False  # a box may be reported under several classes
+    agnostic: bool = False  # boxes of different classes suppress each other
+    classes: tuple[int, ...] | None = None
+
+    @classmethod
+    def for_metrics(cls, metric_cap: int) -> "Suppression":
+        return cls(0.001, 0.6, max(300, metric_cap), multi_label=True)
+
+    def apply(self, centres: Tensor, scores: Tensor) -> list[ScoredBoxes]:
+        """What remains in each image, of (batch, n, 4) centres and (batch, n, classes) scores."""
+        found = []
+        for rows in self._candidates(centres.float(), scores.float()).cpu().numpy():
+            rows = rows[: np.count_nonzero(rows[:, 4] != _DROPPED)]
+            corners, confidences, classes = rows[:, :4], rows[:, 4], rows[:, 5].astype(np.int64)
+            kept = self._survivors(corners, np.zeros_like(classes) if self.agnostic else classes)
+            found.append(ScoredBoxes(corners[kept], confidences[kept], classes[kept]))
+        return found
+
+    def _candidates(self, centres: Tensor, scores: Tensor) -> Tensor:
+        """(batch, k, 6) corners, score and class, best first. An image that has fewer than k ends in dropped rows."""
+        most = max(_MIN_CANDIDATES, _CANDIDATES_A_DETECTION * self.max_detections)
+        # The best pairs of box and class are among as many best boxes, unless classes are yet to be left out.
+        most_boxes = most if self.classes is None else scores.shape[1]
+        best = scores.amax(2).where(centres.sum(2).isfinite(), _DROPPED)
+        best, boxes = _top(best, self.confidence, most_boxes)
+        images = torch.arange(len(scores), device=scores.device)[:, None]
+        scores = scores[images, boxes]
+
+        if self.multi_label:
+            scores = scores.masked_fill_(best[..., None] == _DROPPED, _DROPPED)
+            if self.classes is not None:
+                scores = scores.where(self._wanted(scores), _DROPPED)
+            best, pairs = _top(scores.flatten(1), self.confidence, most)
+            boxes, classes = boxes.gather(1, pairs // scores.shape[2]), pairs % scores.shape[2]
+        else:
+            classes = scores.argmax(2)
+            if self.classes is not None:
+                best, ranks = _top(best.where(self._wanted(scores)[classes], _DROPPED), self.confidence, most)
+                boxes, classes = boxes.gather(1, ranks), classes.gather(1, ranks)
+        return torch.cat([to_corners(centres[images, boxes]), best[..., None], classes[..., None]], 2)
+
+    def _wanted(self, scores: Tensor) -> Tensor:
+        """(classes,): whether each of the classes in `scores` is to be reported."""
+        wanted = np.isin(np.arange(scores.shape[2]), self.classes or ())
+        return torch.from_numpy(wanted).to(scores.device, non_blocking=True)
+
+    def _survivors(self, corners: Array, groups: Array) -> Array:
+        """The places of the boxes that greedy NMS keeps. They are sorted by score, and only those of a group compete.
+
+        A box's fate depends only on the better boxes that survive. So it takes a few at a time, and stops at enough.
+        """
+        if len(corners) < 2:
+            return np.arange(len(corners))
+        boxes = np.array([*corners.T, areas(corners), groups], np.float32)
+        kept, round_size = np.arange(0), max(_MIN_ROUND, self.max_detections // 2)
+        for start in range(0, len(corners), round_size):
+            # In the order of groups, a block has few of them, and need not be compared with the others' survivors.
+            by_group = start + np.argsort(groups[start : start + round_size], kind="stable")
+            for block in _pieces(by_group, _BLOCK):
+                rivals = kept[(groups[kept] >= groups[block[0]]) & (groups[kept] <= groups[block[-1]])]
+                for some in _pieces(rivals, _RIVALS):
+                    block = block[~_overlapping(boxes.take(some, 1), boxes.take(block, 1), self.iou).any(0)]
+                free = boxes.take(block, 1)
+                kept = np.concatenate([kept, block[_greedy(_overlapping(free, free, self.iou))]])
+            if len(kept) >= self.max_detections:
+                break
+        return np.sort(kept)[: self.max_detections]
+
+
+def _pieces(places: Array, size: int) -> list[Array]:
+    return [places[first : first + size] for first in range(0, len(places), size)]
+
+
+def _top(scores: Tensor, confidence: float, most: int) -> tuple[Tensor, Tensor]:
+    """The scores above `confidence` in each row, best first and `most` at most, and their columns. One host read.
+
+    Of equal scores the earlier wins, so that an image's result depends on neither its batch nor the device.
+    """
+    passes = scores > confidence
+    count = min(int(passes.sum(1).max()), most)
+    scores = scores.where(passes, _DROPPED)
+    # Positive floats order as their bits do, which leaves the lower half of a key to break ties.
+    keys = scores.view(torch.int32).long()
+    keys <<= 32
+    keys -= torch.arange(scores.shape[1], device=scores.device)
+    columns = keys.topk(count).indices
+    return scores.gather(1, columns), columns
+
+
+@np.errstate(all="ignore")  # a box with no area has an IoU of NaN, and so overlaps nothing
+def _overlapping(first: Array, second: Array, iou: float) -> Array:
+    """(m, n): whether boxes compete and overlap by more than `iou`, of (6, m) and (6, n) corners, area and group."""
+    ax1, ay1, ax2, ay2, a_area, a_group = first[:, :, None]
+    bx1, by1, bx2, by2, b_area, b_group = second
+    # In place, because the time goes to passes over these matrices.
+    shared, height = np.minimum(ax2, bx2), np.minimum(ay2, by2)
+    shared -= np.maximum(ax1, bx1)
+    height -= np.maximum(ay1, by1)
+    shared *= height
+    union = a_area + b_area
+    union -= shared
+    shared /= union
+    result: Array = (shared > iou) & (height > 0) & (a_group == b_group)
+    return result
+
+
+def _greedy(overlaps: Array) -> list[int]:
+    """The boxes that survive, of (n, n) overlaps in which the earlier wins. A set of boxes is an integer's bits."""
+    rows = np.packbits(overlaps, 1, bitorder="little")
+    kept, suppressed = [], 0
+    for number in range(len(rows)):
+        if not suppressed >> number & 1:
+            kept.append(number)
+            suppressed |= int.from_bytes(rows[number].tobytes(), "little")
+    return kept

@@ -1,0 +1,132 @@
+"""Statistics of a dataset: `dataset.json`, the lines at start-up, and the report of --check."""
+
+import functools
+import itertools
+from typing import Any
+
+import numpy as np
+
+from boxwright.utils.boxes import to_centres
+from boxwright.utils.data.dataset import Dataset, list_findings
+from boxwright.utils.data.sources.record import BAD_LABEL, FINDINGS, REGULAR
+from boxwright.utils.data.split import Split
+from boxwright.utils.system import console, files
+
+TOO_SMALL = 2  # pixels of a side at the training size, at or below which augmentation drops a box
+SMALL = 8  # the finest stride of the usual models
+_SHOWN_FINDINGS = 10
+
+
+def summarise(dataset: Dataset, image_size: int) -> dict[str, Any]:
+    """The content of `dataset.json`."""
+    splits = {name: _summarise(split, dataset.names, image_size) for name, split in dataset.splits.items()}
+    pairs = itertools.combinations(dataset.splits.values(), 2)
+    shared = {f"{first.name} and {second.name}": _count_shared(first, second) for first, second in pairs}
+    return {"names": list(dataset.names), "splits": splits, "shared_images": shared}
+
+
+def show(dataset: Dataset, summary: dict[str, Any]) -> None:
+    """A line a split, and what would spoil a run."""
+    console.say(
+        f"Data: {dataset.spec.file}, {console.count(len(dataset.names), 'class')}: {console.listing(dataset.names)}"
+    )
+    console.table(
+        (
+            name,
+            console.count(split["images"], "image"),
+            console.count(split["boxes"], "box"),
+            console.count(split["backgrounds"], "background"),
+            dataset.origin(name),
+        )
+        for name, split in summary["splits"].items()
+    )
+    for pair, count in summary["shared_images"].items():
+        if count:
+            console.warn(f"{pair} share {console.count(count, 'image')}, byte for byte, which flatters mAP.")
+    for name, split in summary["splits"].items():
+        missing = [name for name, count in split["boxes_per_class"].items() if not count]
+        if missing and split["boxes"]:
+            console.notice(f"{name} has no box of: {console.listing(missing)}.")
+    train = summary["splits"]["train"]
+    if train["too_small"] > 0.05 * train["boxes"]:
+        console.warn(
+            f"{train['too_small']:,} training boxes are {TOO_SMALL} px or less at this --imgsz, too small to learn."
+        )
+
+
+def show_in_full(summary: dict[str, Any], image_size: int) -> None:
+    """The tables of --check."""
+    splits = summary["splits"]
+    console.say("Boxes (images) by class")
+    rows = [
+        (
+            name,
+            *(f"{split['boxes_per_class'][name]:,} ({split['images_per_class'][name]:,})" for split in splits.values()),
+        )
+        for name in summary["names"]
+    ]
+    console.table([("", *splits), *rows], ">")
+    console.say(f"Boxes by their shorter side at --imgsz {image_size}")
+    kinds = {
+        "too_small": f"{TOO_SMALL} px or less: too small to learn",
+        "small": f"up to {SMALL} px: hard to learn",
+        "boxes": "all",
+    }
+    console.table(
+        [("", *splits), *((title, *(f"{split[key]:,}" for split in splits.values())) for key, title in kinds.items())],
+        ">",
+    )
+
+
+def show_findings(dataset: Dataset) -> None:
+    """The first findings of each kind. Bad labels are left to the refusal, which lists them."""
+    for kind, meaning in FINDINGS.items():
+        if kind != BAD_LABEL and (cases := list_findings(list(dataset.indexes.values()), kind, _SHOWN_FINDINGS)):
+            console.say(f"{meaning[0].upper()}{meaning[1:]}:" + "".join(f"\n  {case}" for case in cases))
+
+
+def _summarise(split: Split, names: tuple[str, ...], image_size: int) -> dict[str, Any]:
+    boxes, images = np.zeros((2, len(names)), np.int64)
+    box_sum, labelled, ignored, too_small, small = np.zeros(4), 0, 0, 0, 0
+    all_sizes = split.sizes
+    for owners, labels in split.chunks():
+        labelled += len(np.unique(owners))
+        ignored += int((labels.flags != REGULAR).sum())
+        owners, labels = owners[labels.flags == REGULAR], labels.trainable
+        sizes, centres = all_sizes[owners], to_centres(labels.boxes)
+        boxes += np.bincount(labels.classes, minlength=len(names))
+        images += np.bincount(
+            np.unique(owners * len(names) + labels.classes) % max(len(names), 1), minlength=len(names)
+        )
+        box_sum += (centres / np.tile(sizes, 2)).sum(0)
+        shorter = np.minimum(centres[:, 2], centres[:, 3]) * image_size / np.maximum(sizes[:, 0], sizes[:, 1])
+        too_small += int((shorter <= TOO_SMALL).sum())
+        small += int(((shorter > TOO_SMALL) & (shorter <= SMALL)).sum())
+    return {
+        "fingerprint": split.fingerprint,
+        "images": len(split),
+        "backgrounds": len(split) - labelled,
+        "boxes": int(boxes.sum()),
+        "ignored": ignored,
+        "too_small": too_small,
+        "small": small,
+        "boxes_per_class": dict(zip(names, boxes.tolist(), strict=True)),
+        "images_per_class": dict(zip(names, images.tolist(), strict=True)),
+        "mean_box": (box_sum / max(boxes.sum(), 1)).round(6).tolist(),
+        "mean_size": (all_sizes.sum(0) / max(len(split), 1)).round(2).tolist(),
+        "problems": split.index.finding_counts,
+    }
+
+
+def _count_shared(first: Split, second: Split) -> int:
+    """How many images of `second` are in `first`. Only files whose digests agree are read."""
+    digests, wanted = first.index.digests[first.rows], second.index.digests[second.rows]
+    order = np.argsort(digests)
+    starts, ends = (np.searchsorted(digests, wanted, side, order) for side in ("left", "right"))
+    sha256 = functools.lru_cache(maxsize=4096)(files.sha256)
+
+    def is_shared(image: int) -> bool:
+        path, twins = second.path(image), map(first.path, order[starts[image] : ends[image]])
+        return any(twin == path or sha256(twin) == sha256(path) for twin in twins)
+
+    return sum(map(is_shared, np.flatnonzero(ends > starts).tolist()))

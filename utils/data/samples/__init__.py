@@ -1,0 +1,1 @@
+"""From the index to batches: sampler, plan, render, image cache and loader."""

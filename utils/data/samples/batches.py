@@ -1,0 +1,187 @@
+"""Making whole batches, for training and for validation. This is what loader workers run."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from boxwright.utils.boxes import Array
+from boxwright.utils.data.samples.image_cache import ImageStore
+from boxwright.utils.data.samples.plan import Source, plan_sample, plan_targets, source_count
+from boxwright.utils.data.samples.render import render, to_input
+from boxwright.utils.data.samples.sampler import PARTNER_LAGS, Epoch, Sampler, Stream
+from boxwright.utils.errors import Failure, InputError
+from boxwright.utils.images import GREY, Letterbox, Placement, Size
+from boxwright.utils.options.hyp import Hyp
+from boxwright.utils.system.dist import World
+
+VALIDATION_MARGIN = 0.5  # strides of padding, as YOLOv5 validates with
+_STAND_IN_TRIES = 50
+_KEPT_SOURCES = 4096  # images whose labels are kept ready for planning: all of a small dataset, and a few MB at most
+
+
+class Batch(NamedTuple):
+    images: Tensor  # (batch, height, width, 3) uint8 RGB
+    targets: Array  # (n, 6): image in the batch, class, and corners in its pixels
+    colour_factors: Array | None  # (batch, 3) factors of hue, saturation and value, still to be applied
+    sources: list[list[int]]  # the split's images in each sample, its own first
+    unreadable: list[str]  # a message for each image that failed to decode
+
+    def inputs(self, device: torch.device) -> Tensor:
+        # CUDA has read unpinned memory when the call returns. MPS may read it later, after it has been freed.
+        non_blocking = device.type == "cuda"
+        colour_factors = (
+            None
+            if self.colour_factors is None
+            else torch.from_numpy(self.colour_factors).to(device, non_blocking=non_blocking)
+        )
+        return to_input(self.images.to(device, non_blocking=non_blocking), colour_factors)
+
+
+class TrainingBatches:
+    """This rank's slice of any batch of any epoch."""
+
+    def __init__(self, store: ImageStore, sampler: Sampler, hyp: Hyp, world: World, memory: int) -> None:
+        self.store, self.sampler, self.hyp = store, sampler, hyp
+        share = sampler.batch_size // world.size
+        self.slots = range(world.rank * share, (world.rank + 1) * share)
+        # Images that will be partners of later batches, oldest first. Workers divide the capacity among them.
+        self.recent: dict[int, Array] = {}
+        self._sources: dict[int, Source] = {}
+        uses_lags = hyp.mosaic and not sampler.rect and not store.cached and sampler.batch_count > PARTNER_LAGS[-1]
+        self.capacity = min(PARTNER_LAGS[-1] * share, memory // (3 * store.long_side**2)) if uses_lags else 0
+
+    @property
+    def batch_bytes(self) -> int:
+        """Of the images of the largest batch."""
+        return len(self.slots) * 3 * self.sampler.largest_side**2
+
+    def __getitem__(self, key: tuple[Epoch, int]) -> Batch:
+        return self.make(key)
+
+    def make(self, key: tuple[Epoch, int], memory: Array | None = None) -> Batch:
+        """A batch of an epoch. Its images are drawn into `memory`, if that is given."""
+        epoch, batch = key
+        (width, height), side = self.sampler.shape(epoch, batch)
+        pixels: Array = np.ndarray((len(self.slots), height, width, 3), np.uint8, memory)
+        own_images = self.sampler.order(epoch)[batch].tolist()
+        plans, used = [], []
+        unreadable: list[str] = []
+        for at, slot in enumerate(self.slots):
+            position = batch * self.sampler.batch_size + slot
+            random = self.sampler.random(Stream.SAMPLE, epoch, position)
+            count = source_count(self.hyp, epoch.mosaic and not self.sampler.rect, random)
+            wanted = [own_images[slot]]
+            wanted += self.sampler.partners(epoch, batch, slot, count - 1, random) if count > 1 else []
+            loaded = list(self._load(wanted, epoch, position, unreadable))
+            self._remember(*loaded[0])
+            plan = plan_sample([self._source(*item) for item in loaded], (width, height), side, self.hyp, random)
+            render(plan, [image for _, image in loaded], pixels[at])
+            plans.append(plan)
+            used.append([image for image, _ in loaded])
+        coloured = self.hyp.hsv_h or self.hyp.hsv_s or self.hyp.hsv_v
+        return Batch(
+            torch.from_numpy(pixels),
+            plan_targets(plans, (width, height)),
+            np.array([plan.colour_factors for plan in plans], np.float32) if coloured else None,
+            used,
+            unreadable,
+        )
+
+    def _load(
+        self, wanted: list[int], epoch: Epoch, position: int, unreadable: list[str]
+    ) -> Iterator[tuple[int, Array]]:
+        """Each image, or a stand-in for it, so that one bad file keeps no rank from its step."""
+        stand_ins: list[int] = []
+        for image in wanted:
+            for _ in range(_STAND_IN_TRIES):
+                try:
+                    yield image, self.recent[image] if image in self.recent else self.store.get(image)
+                    break
+                except InputError as error:
+                    unreadable.append(str(error))
+                    random = self.sampler.random(Stream.STAND_IN, epoch, position)
+                    stand_ins = random.integers(len(self.store.split), size=len(stand_ins) + 1).tolist()
+                    image = stand_ins[-1]
+            else:
+                raise Failure(f"the dataset can no longer be read. Check its disk. The last attempt: {unreadable[-1]}")
+
+    def _remember(self, image: int, pixels: Array) -> None:
+        if self.capacity:
+            self.recent.pop(image, None)
+            self.recent[image] = pixels
+            while len(self.recent) > self.capacity + len(self.slots):
+                del self.recent[next(iter(self.recent))]
+
+    def _source(self, image: int, pixels: Array) -> Source:
+        if image in self._sources:
+            return self._sources[image]
+        labels, (width, height) = self.store.split.labels(image).trainable, self.store.split.size(image)
+        size = pixels.shape[1], pixels.shape[0]
+        source = Source(size, labels.boxes * np.array((size[0] / width, size[1] / height) * 2), labels.classes)
+        if len(self._sources) < _KEPT_SOURCES:
+            self._sources[image] = source
+        return source
+
+
+class ValidationBatches:
+    """Letterboxed images, in batches of one shape. They are formed first and then dealt out, so none is repeated."""
+
+    def __init__(self, store: ImageStore, letterbox: Letterbox, batch_size: int) -> None:
+        self.store, self.letterbox = store, letterbox
+        sizes, size_of = np.unique(store.split.sizes, axis=0, return_inverse=True)
+        canvases: dict[Size, int] = defaultdict(lambda: len(canvases))
+        of_size = np.array([canvases[letterbox.place(tuple(size)).canvas] for size in sizes.tolist()])
+        canvas_of = of_size[size_of.ravel()]
+        self.order = np.argsort(canvas_of, kind="stable")
+        edges = np.searchsorted(canvas_of[self.order], range(len(canvases) + 1))
+        self.starts = np.concatenate(
+            [*(np.arange(start, end, batch_size) for start, end in itertools.pairwise(edges)), edges[-1:]]
+        )
+        canvas_bytes = np.array([3 * width * height for width, height in canvases])
+        self.batch_bytes = min(batch_size, len(store.split)) * int(canvas_bytes.max())
+        self.byte_count = int(canvas_bytes[canvas_of].sum())
+
+    def __len__(self) -> int:
+        return len(self.starts) - 1
+
+    def placement(self, image: int) -> Placement:
+        return self.letterbox.place(self.store.split.size(image))
+
+    def members(self, number: int) -> list[int]:
+        return list(self.order[self.starts[number] : self.starts[number + 1]].tolist())
+
+    def __getitem__(self, number: int) -> Batch:
+        return self.make(number)
+
+    def make(self, number: int, memory: Array | None = None) -> Batch:
+        return self.gather(self.members(number), memory)
+
+    def gather(self, members: list[int], memory: Array | None = None) -> Batch:
+        """A batch of images that have the same canvas. They are put into `memory`, if that is given."""
+        pixels, targets, unreadable = [], [], []
+        for at, image in enumerate(members):
+            placement, labels = self.placement(image), self.store.split.labels(image).trainable
+            try:
+                pixels.append(placement.apply(self.store.get(image)))
+            except InputError as error:
+                # Its objects count as missed: leaving it out would change what mAP is measured on.
+                unreadable.append(str(error))
+                pixels.append(np.full((*placement.canvas[::-1], 3), GREY, np.uint8))
+            targets.append(_targets(at, labels.classes, placement.to_canvas(labels.boxes)))
+        stacked: Array = np.ndarray((len(pixels), *pixels[0].shape), np.uint8, memory)
+        return Batch(
+            torch.from_numpy(np.stack(pixels, out=stacked)),
+            np.concatenate(targets),
+            None,
+            [[image] for image in members],
+            unreadable,
+        )
+
+
+def _targets(image: int, classes: Array, boxes: Array) -> Array:
+    return np.column_stack([np.full(len(classes), image), classes, boxes]).astype(np.float32)

@@ -1,0 +1,120 @@
+"""The shrunk images of a split: from one memory-mapped file if they are cached, else decoded on demand."""
+
+import hashlib
+import mmap
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from boxwright.utils import images
+from boxwright.utils.boxes import Array
+from boxwright.utils.data import cache
+from boxwright.utils.data.split import Split
+from boxwright.utils.errors import InputError
+from boxwright.utils.system import console, files, hardware
+
+_MEMORY_SHARE = {"auto": 0.5, "ram": 0.8}  # the system takes the pages back if it needs them
+_JPEG_BYTES_A_PIXEL = 0.4  # about, for a photograph
+_AT_ONCE = 256
+
+
+class ImageStore:
+    """The cache file holds each image's pixels, then a byte an image that says whether it could be decoded."""
+
+    def __init__(self, split: Split, long_side: int) -> None:
+        self.split, self.long_side = split, long_side
+        self.cached = False
+        sizes = split.sizes
+        shrunk = (sizes * np.minimum(long_side / sizes.max(1, keepdims=True), 1)).round().clip(min=1).astype(np.int64)
+        self.shrunk_sizes = shrunk.astype(np.int32)
+        self.starts = np.concatenate([[0], (shrunk.prod(1) * 3).cumsum()])
+        rows = hashlib.blake2b(split.rows.tobytes()).hexdigest()
+        self.file = cache.folder() / "images" / f"{cache.key(split.index.file.name, rows, long_side)}.bin"
+        self._memory: mmap.mmap | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A spawned worker maps the file again."""
+        return vars(self) | {"_memory": None}
+
+    @property
+    def byte_count(self) -> int:
+        return int(self.starts[-1]) + len(self.split)
+
+    @property
+    def source_bytes(self) -> float:
+        """A guess at the size of the images' own files."""
+        return _JPEG_BYTES_A_PIXEL * float(self.split.sizes.prod(1, dtype=np.int64).sum())
+
+    def get(self, image: int) -> Array:
+        """An image, shrunk to the long side. Raises InputError if it cannot be decoded."""
+        if self.cached and self._map()[self.starts[-1] + image]:
+            width, height = self.shrunk_sizes[image].tolist()
+            return np.ndarray((height, width, 3), np.uint8, self._map(), self.starts[image])
+        return images.read_shrunk(self.split.path(image), self.split.size(image), self.long_side)
+
+    def is_whole(self, file: Path) -> bool:
+        return file.exists() and file.stat().st_size == self.byte_count
+
+    def fill(self, preload: bool) -> None:
+        cache.obtain(self.file, self.is_whole, self._write)
+        self.cached = True
+        if preload and hasattr(mmap, "MADV_WILLNEED"):
+            self._map().madvise(mmap.MADV_WILLNEED)
+
+    def _map(self) -> mmap.mmap:
+        if self._memory is None:
+            with self.file.open("rb") as file:
+                self._memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return self._memory
+
+    def _write(self) -> None:
+        def decode(image: int) -> bytes:
+            try:
+                return self.get(image).tobytes()
+            except InputError:
+                return b""
+
+        count, decoded = len(self.split), bytearray()
+        bar = console.progress(f"Caching {self.split.name}", count, unit=" images")
+        with files.atomic(self.file) as file, ThreadPoolExecutor(hardware.cpu_count()) as threads, bar:
+            for first in range(0, count, _AT_ONCE):
+                for image, pixels in enumerate(threads.map(decode, range(first, min(first + _AT_ONCE, count))), first):
+                    file.write(pixels or bytes(int(self.starts[image + 1] - self.starts[image])))
+                    decoded.append(bool(pixels))
+                    bar.update()
+            file.write(decoded)
+
+
+def cache_images(stores: Sequence[ImageStore], request: str) -> str:
+    """Cache the stores as --cache asks, if they fit. Returns what was done: ram, disk or off.
+
+    Both ram and disk are the same file. With ram it is known to fit in the page cache, and is read in ahead.
+    Where it does not fit, `auto` takes disk only if that is less to read than the images' own files: a slow disk would
+    otherwise cost more than the decoding that it saves.
+    """
+    if request == "off":
+        return "off"
+    distinct = {store.file: store for store in stores}.values()
+    total = sum(store.byte_count for store in distinct)
+    unwritten = sum(store.byte_count for store in distinct if not store.is_whole(store.file))
+    mode, reason = "disk" if request == "disk" else "ram", ""
+    if mode == "ram" and total > _MEMORY_SHARE[request] * (memory := hardware.available_memory()):
+        is_less_to_read = total < sum(store.source_bytes for store in distinct)
+        mode = "disk" if request == "ram" or is_less_to_read else "off"
+        reason = f"{console.size(memory)} of memory are available"
+    in_use = [file for store in stores for file in (store.file, store.split.index.file)]
+    if mode != "off" and not cache.make_room(unwritten, in_use):
+        mode, reason = "off", f"the cache's limit is {console.size(cache.limit())} ({cache.LIMIT_VARIABLE} sets it)"
+    if mode != "off" and unwritten > 0.9 * (free := cache.free_space()):
+        mode, reason = "off", f"{console.size(free)} are free in {cache.folder()} (BOXWRIGHT_CACHE moves it)"
+    if reason:
+        outcome = "read from disk" if mode == "disk" else "decoded as they are needed"
+        console.notice(f"the shrunk images take {console.size(total)} and {reason}, so they are {outcome}.")
+    if mode != "off":
+        console.say(f"Image cache: {console.size(total)} ({mode}), mapped from {cache.folder() / 'images'}")
+        for store in stores:
+            store.fill(preload=mode == "ram")
+    return mode

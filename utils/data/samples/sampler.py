@@ -1,0 +1,106 @@
+"""Which images make up each sample. It is all a function of seed, epoch and position, and has no state."""
+
+import math
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+
+from boxwright.utils.boxes import Array
+from boxwright.utils.data.sources.record import REGULAR
+from boxwright.utils.data.split import Split
+from boxwright.utils.images import Size
+
+# A mosaic's partners are in the same slot so many batches earlier. Most worker counts divide these, so the worker that
+# needs a partner is the one that decoded it.
+PARTNER_LAGS = (24, 48, 72)
+
+
+class Stream(IntEnum):
+    """Keeps the generators of one seed apart."""
+
+    ORDER, SAMPLE, SHAPE, STAND_IN = range(4)
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """What varies by epoch. It travels with the batch numbers, because workers never see later changes otherwise."""
+
+    number: int
+    mosaic: bool = True
+    class_weights: tuple[float, ...] | None = None
+
+
+class Sampler:
+    def __init__(
+        self, split: Split, seed: int, batch_size: int, image_size: int, stride: int, *, rect: bool, multi_scale: bool
+    ) -> None:
+        self.split, self.seed, self.batch_size = split, seed, batch_size
+        self.image_size, self.stride, self.rect, self.multi_scale = image_size, stride, rect, multi_scale
+        self.batch_count = math.ceil(len(split) / batch_size)
+        self._last: tuple[Epoch, Array] | None = None
+
+    @property
+    def largest_side(self) -> int:
+        """Of any batch's images."""
+        strides = math.ceil(self.image_size / self.stride)
+        return (strides * 3 // 2 if self.multi_scale else strides) * self.stride
+
+    def random(self, stream: Stream, epoch: Epoch, position: int = 0) -> np.random.Generator:
+        return np.random.default_rng([self.seed, stream, epoch.number, position])
+
+    def order(self, epoch: Epoch) -> Array:
+        """The images of an epoch, as (batches, batch size). The last batch is filled up with fresh positions."""
+        if self._last is None or self._last[0] != epoch:
+            self._last = epoch, self._draw(epoch).astype(np.int32)
+        return self._last[1]
+
+    def partners(self, epoch: Epoch, batch: int, slot: int, count: int, random: np.random.Generator) -> list[int]:
+        """Further images for a sample, from outside its own batch wherever the dataset has any."""
+        order = self.order(epoch)
+        lagged = [int(order[batch - lag, slot]) for lag in PARTNER_LAGS] if self.batch_count > PARTNER_LAGS[-1] else []
+        own = set(order[batch].tolist())
+        if len(own) == len(self.split):
+            own.clear()
+        partners = [image for image in lagged if image not in own]
+        while len(partners) < count:
+            partners += [image for image in random.integers(len(self.split), size=count).tolist() if image not in own]
+        return partners[:count]
+
+    def shape(self, epoch: Epoch, batch: int) -> tuple[Size, int]:
+        """The size of a batch's images, and the long side that a source image has in them before any zoom."""
+        side = self.image_size
+        if self.multi_scale:
+            strides = self.image_size // self.stride
+            random = self.random(Stream.SHAPE, epoch, batch)
+            side = int(random.integers(max(math.ceil(strides / 2), 2), strides * 3 // 2 + 1)) * self.stride
+        extent = np.ones(2)
+        if self.rect:
+            sizes = self.split.index.sizes[self.split.rows[self.order(epoch)[batch]]]
+            extent = (sizes / sizes.max(1, keepdims=True)).max(0)
+        width, height = (math.ceil(share * side / self.stride) * self.stride for share in extent)
+        return (width, height), side
+
+    def _draw(self, epoch: Epoch) -> Array:
+        random, count = self.random(Stream.ORDER, epoch), len(self.split)
+        shape = self.batch_count, self.batch_size
+        if self.rect:
+            sizes = self.split.sizes
+            by_aspect = np.argsort(sizes[:, 1] / sizes[:, 0], kind="stable")
+            filled = np.concatenate([by_aspect, np.resize(by_aspect[::-1], math.prod(shape) - count)])
+            return random.permutation(filled.reshape(shape))
+        if epoch.class_weights is not None:
+            return random.choice(count, shape, p=self._image_weights(np.array(epoch.class_weights)))
+        rounds = [random.permutation(count) for _ in range(math.ceil(math.prod(shape) / count))]
+        return np.concatenate(rounds)[: math.prod(shape)].reshape(shape)
+
+    def _image_weights(self, class_weights: Array) -> Array | None:
+        weights = np.zeros(len(self.split))
+        for owners, labels in self.split.chunks():
+            np.add.at(weights, owners, class_weights[labels.classes] * (labels.flags == REGULAR))
+        return weights / weights.sum() if weights.any() else None
+
+
+def class_weights(box_counts: list[int], average_precisions: Array) -> tuple[float, ...]:
+    """What a box of each class adds to its image's weight under --image-weights."""
+    return tuple(((1 - np.nan_to_num(average_precisions)) ** 2 / np.maximum(box_counts, 1)).tolist())

@@ -1,0 +1,30 @@
+"""Darknet's `.data` file, which says what a dataset yaml does, and files of class names."""
+
+from pathlib import Path
+
+from boxwright.utils.errors import InputError
+from boxwright.utils.system import text
+
+_KEYS = {"classes": "nc", "valid": "val", "eval": "metric"}
+
+
+def read_data(path: Path) -> text.Mapping:
+    """A `.data` file under the keys of a dataset yaml."""
+    content = text.Mapping()
+    for number, line in text.read_lines(path, text.MAX_YAML_BYTES):
+        if line.startswith(("#", ";")):
+            continue
+        written, equals, value = (part.strip() for part in line.partition("="))
+        if not equals:
+            raise InputError(f"'{line[:60]}' has no '='", "Write 'key = value'.", path, number)
+        if (key := _KEYS.get(written.lower(), written)) in content:
+            raise InputError(
+                f"'{written}' is already set on line {content.lines[key]}", "Keep one of them.", path, number
+            )
+        content[key], content.lines[key] = value, number
+    return content
+
+
+def read_names(path: Path) -> tuple[str, ...]:
+    """Class names, one a line."""
+    return tuple(text.normal(line) for _, line in text.read_lines(path, text.MAX_YAML_BYTES))

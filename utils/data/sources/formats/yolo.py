@@ -1,0 +1,104 @@
+"""YOLO label files: a row an object, with its class and then a box or a polygon in coordinates from 0 to 1."""
+
+import math
+import re
+from collections.abc import Sequence
+
+from boxwright.utils.data.sources.record import MAX_CLASSES, MAX_LABEL_BYTES, Box, Record
+from boxwright.utils.errors import InputError
+from boxwright.utils.system import text
+
+# A box may reach past the image's edge, but a value beyond this is not a share of the image at all.
+_FURTHEST = 1.5
+_ROW = "Write 'class cx cy width height'."
+
+
+def read(record: Record, names: Sequence[str] | None) -> list[Box]:
+    """The boxes of a record's label file. Every bad row is noted on the record."""
+    boxes = []
+    for number, line in text.read_lines(record.entry.label, MAX_LABEL_BYTES):
+        try:
+            if not line.startswith("#"):
+                boxes.append(_box(record, number, line, names))
+        except InputError as error:
+            record.refuse(error, number)
+    return boxes
+
+
+def _box(record: Record, number: int, line: str, names: Sequence[str] | None) -> Box:
+    words = line.split()
+    if "," in line or ";" in line:
+        words = _split_with_commas(line)
+        record.note_once("commas", number)
+    try:
+        index, *values = map(float, words)
+        name = _class_name(index, words[0], names)
+    except ValueError:
+        name = text.normal(" ".join(words[:-4]))
+        if name not in (names or ()) or not all(map(_is_number, words[-4:])):
+            raise InputError(f"'{line[:60]}' is not a class's number or name followed by numbers", _ROW) from None
+        values = list(map(float, words[-4:]))
+        record.note_once("class_names", number)
+    if len(values) == 6 and words[-1] == "1" and "." in words[-2]:
+        raise InputError("this is either a triangle, or a box with a confidence and a track id", _ROW)
+    if len(values) == 5 and (0 <= values[4] <= 1 or words[-1].isdecimal()):
+        values.pop()
+        record.note_once("confidence", number)
+    x1, y1, x2, y2 = _corners(values)
+    width, height = record.size
+    return Box(name, x1 * width, y1 * height, x2 * width, y2 * height, line=number)
+
+
+def _split_with_commas(line: str) -> list[str]:
+    """Commas are decimal marks where something else parts the columns, and otherwise they part them."""
+    words = line.replace(";", " ").split()
+    if len(words) >= 5 and not any(word.startswith(",") or word.endswith(",") for word in words):
+        return [word.replace(",", ".") for word in words]
+    words = re.split(r"[,;\s]+", line.strip(",; "))
+    if len(words) > 5 and "." not in line:
+        raise InputError(
+            "commas part the columns and are decimal marks too", "Use points in numbers, and spaces between them."
+        )
+    return words
+
+
+def _class_name(index: float, word: str, names: Sequence[str] | None) -> str:
+    if not (index >= 0 and index.is_integer()):
+        raise InputError(f"class {word} is not a whole number of 0 or more", _ROW)
+    if names is None:
+        if index >= MAX_CLASSES:
+            raise InputError(f"class {word} is past the limit of {MAX_CLASSES:,} classes", "Number the classes from 0.")
+        return str(int(index))
+    if index >= len(names):
+        remedy = "If the ids are 1-based, subtract 1 from each; else add" if index == len(names) else "Add"
+        raise InputError(
+            f"class {word} is outside the names, which run from 0 to {len(names) - 1}", f"{remedy} the missing names."
+        )
+    return names[int(index)]
+
+
+def _corners(values: list[float]) -> tuple[float, float, float, float]:
+    if len(values) < 4 or len(values) % 2:
+        raise InputError(f"{len(values)} numbers after the class make neither a box nor a polygon", _ROW)
+    if not math.isfinite(sum(values)):
+        raise InputError("a coordinate is not a finite number", "Export the labels again.")
+    if max(values) > _FURTHEST or min(values) < 1 - _FURTHEST:
+        worst = max(values, key=lambda value: abs(value - 0.5))
+        raise InputError(
+            f"{worst:g} is far outside 0 to 1, as pixel coordinates are",
+            "Divide x and width by the image's width, and y and height by its height.",
+        )
+    if len(values) > 4:
+        return min(values[::2]), min(values[1::2]), max(values[::2]), max(values[1::2])
+    x, y, width, height = values
+    if width < 0 or height < 0:
+        raise InputError("the width or height is negative", _ROW)
+    return x - width / 2, y - height / 2, x + width / 2, y + height / 2
+
+
+def _is_number(word: str) -> bool:
+    try:
+        float(word)
+    except ValueError:
+        return False
+    return True

@@ -1,0 +1,230 @@
+"""What --data names: where a dataset's splits are, and what its classes are called."""
+
+import difflib
+import os
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from boxwright.utils.data.sources import demo, discover, download, paths
+from boxwright.utils.data.sources.formats import darknet
+from boxwright.utils.data.sources.record import MAX_CLASSES
+from boxwright.utils.errors import InputError, blame
+from boxwright.utils.options.fields import checked
+from boxwright.utils.system import console, files, text
+
+SPLITS = ("train", "val", "test")
+DEMO = files.PACKAGE / "data" / "demo.yaml"
+
+_KEYS = ("path", *SPLITS, "names", "nc", "download", "other_layouts")
+_SYNONYMS = {
+    "path": ("root", "root_dir", "dataset_path"),
+    "train": ("training", "train_images", "train_path"),
+    "val": ("valid", "validation", "validate", "eval", "val_images", "val_path"),
+    "test": ("testing", "test_images", "test_path"),
+    "names": ("classes", "class_names", "labels", "categories"),
+    "nc": ("num_classes", "n_classes", "class_count"),
+}
+
+
+@dataclass(frozen=True)
+class DatasetSpec:
+    file: Path  # the yaml, .data file or folder
+    splits: dict[str, tuple[Path, ...]]
+    names: tuple[str, ...] | None
+    roots: tuple[Path, ...]  # where relative paths in its list files may start
+
+
+def find_dataset(data: str) -> Path:
+    """The file or folder that describes a dataset."""
+    path = Path(os.path.abspath(files.find(data, "data")))
+    return discover.description(path) or path if path.is_dir() else path
+
+
+def load_spec(data: str, needed: Sequence[str]) -> DatasetSpec:
+    """Read a dataset's description, and fetch or generate the `needed` splits if it says how."""
+    file = find_dataset(data)
+    if file.is_dir():
+        splits = discover.splits(file)
+        return DatasetSpec(file, splits, discover.names(file, splits), (file,))
+    content = _read(file)
+    with blame(file):
+        root = demo.generate() if file == DEMO else _root(content, file, needed)
+        roots = tuple(dict.fromkeys([root, file.parent]))
+        if file.parent == DEMO.parent:
+            roots = (root,)
+        splits = _splits(_layout(content, root, needed) or content, roots, needed)
+        return DatasetSpec(
+            file, splits, _names(content, roots) or discover.names(root, splits, _class_count(content)), roots
+        )
+
+
+def load_names(data: str) -> tuple[str, ...]:
+    """The class names that a dataset or a names file gives, without a look at any image."""
+    file = find_dataset(data)
+    if file.is_dir():
+        names = discover.names(file, {})
+    elif paths.suffix(file.name) in (".names", ".txt", ".labels"):
+        names = darknet.read_names(file)
+    else:
+        with blame(file):
+            names = _names(_read(file), (file.parent,))
+    if not names:
+        raise InputError("it names no classes", "Give a yaml with 'names:', or a file with one name a line.", file)
+    return names
+
+
+def _read(file: Path) -> text.Mapping:
+    suffix = paths.suffix(file.name)
+    if suffix in (".json", ".zip", ".txt", ".csv", ".xml"):
+        raise InputError(
+            "--data does not take this kind of file",
+            "Give the dataset's unpacked folder, or a yaml that names it.",
+            file,
+        )
+    content = darknet.read_data(file) if suffix == ".data" else text.read_yaml(file)
+    if "kpt_shape" in content:
+        raise InputError(
+            "this is a pose dataset, whose keypoints would be misread as polygons",
+            "Export boxes only.",
+            file,
+            content.lines["kpt_shape"],
+        )
+    for key in [key for key in content if key not in _KEYS]:
+        word = key.lower()
+        meant = [known for known, synonyms in _SYNONYMS.items() if word in synonyms] or difflib.get_close_matches(
+            word, _KEYS, 1, 0.8
+        )
+        if meant == ["names"] and str(content[key]).isdecimal():
+            meant = ["nc"]
+        elif meant == ["names"] and isinstance(content[key], str) and not content[key].endswith((".names", ".txt")):
+            continue  # the dataset's own name, or a folder of labels
+        if meant and meant[0] not in content:
+            console.notice(f"{file}:{content.lines[key]}: '{key}' is read as '{meant[0]}'.")
+            content[meant[0]], content.lines[meant[0]] = content[key], content.lines[key]
+    for key in [key for key, value in content.items() if value in text.EMPTY or value == []]:
+        del content[key]
+    return content
+
+
+def _paths(content: text.Mapping, key: str) -> list[str]:
+    written = content[key] if isinstance(content[key], list) else [content[key]]
+    for path in written:
+        if not isinstance(path, str) or not path:
+            raise InputError(
+                f"'{key}' is not a path or a list of paths", "Write it as 'key: folder'.", line=content.lines[key]
+            )
+        if any(character < " " for character in path):
+            cause = f"in double quotes, the backslashes of {path!r} became control characters"
+            raise InputError(cause, "Write paths with / or in single quotes.", line=content.lines[key])
+    return list(written)
+
+
+def _layout(content: text.Mapping, root: Path, needed: Sequence[str]) -> text.Mapping | None:
+    """The first of the file's layouts whose needed splits are all under `root`."""
+    others = content.get("other_layouts", [])
+    for layout in [content, *(other for other in others if isinstance(other, text.Mapping))]:
+        written = [path for split in needed if split in layout for path in _paths(layout, split)]
+        if all(paths.locate(path, [root], or_here=False)[0] for path in written):
+            return layout
+    return None
+
+
+def _root(content: text.Mapping, file: Path, needed: Sequence[str]) -> Path:
+    """The folder that the splits are relative to. If there is none and the file lists archives, they are fetched."""
+    written = _paths(content, "path")[0] if "path" in content else "."
+    name = Path(written.replace("\\", "/")).name or file.stem
+    home, yolov5_home = download.datasets_folder() / name, Path.cwd().parent / "datasets" / name
+    if file.parent == DEMO.parent:
+        candidates = [(home, False), (yolov5_home, False)]
+    else:
+        candidates = [*paths.places(written, [file.parent, Path.cwd()]), (home, False), (file.parent, True)]
+    archives = download.archives(content, needed)
+    for root, moved in candidates:
+        layout = _layout(content, root, needed) if os.path.isdir(root) else None
+        # The annotations of a split may be there without its images, from a command that needed another split.
+        lacking = layout is content and any(archive.split and not archive.is_in(root) for archive in archives)
+        if layout and not lacking and not (archives and download.unfinished(root)):
+            if moved:
+                console.notice(f"{file}: the data is not in {written}, and is read from {root}.")
+            return root
+    if archives:
+        download.fetch_dataset(archives, home, hint=str(content.get("without_gpu", "")))
+        return home
+    if "download" in content:
+        console.warn(
+            f"{file}:{content.lines['download']}: 'download' holds a script, which is never run. "
+            "Fetch the data yourself."
+        )
+    return next((root for root, moved in candidates if os.path.isdir(root) and not moved), candidates[0][0])
+
+
+def _splits(layout: text.Mapping, roots: Sequence[Path], needed: Sequence[str]) -> dict[str, tuple[Path, ...]]:
+    splits = {}
+    for split in (split for split in SPLITS if split in layout):
+        sources = []
+        for written in _paths(layout, split):
+            source, moved = paths.locate(written, roots)
+            # Roboflow writes ../train for the train beside its yaml, and an older export may lie one folder up.
+            if written.startswith("../") and os.path.exists(beside := roots[0] / written[3:]):
+                source, moved = Path(os.path.abspath(beside)), True
+            if source is None and split in needed:
+                tried = "".join(f"\n  {place}" for place, _ in paths.places(written, roots))
+                raise InputError(
+                    f"the {split} split '{written}' was not found",
+                    f"Correct the path. These were tried:{tried}",
+                    line=layout.lines[split],
+                )
+            if source is not None:
+                if moved or ("\\" in written and os.sep != "\\"):
+                    console.notice(f"{split}: {written} is read as {source}.")
+                sources.append(discover.labelled_by(source))
+        if sources:
+            splits[split] = tuple(sources)
+    if "test" in needed and "test" not in splits and (twins := discover.test_twins(splits.get("val", ()))):
+        console.notice(f"no test split is named, so {console.listing(twins)} is taken for it.")
+        splits["test"] = twins
+    return splits
+
+
+def _class_count(content: text.Mapping) -> int | None:
+    if "nc" not in content:
+        return None
+    with blame("", content.lines["nc"]):
+        return int(checked("nc", content["nc"], int, 1, MAX_CLASSES))
+
+
+def _names(content: text.Mapping, roots: Sequence[Path]) -> tuple[str, ...] | None:
+    if "names" not in content:
+        return None
+    names: Any = content["names"]
+    with blame("", content.lines["names"]):
+        if isinstance(names, str):
+            file, _ = paths.locate(names, roots)
+            if file is None:
+                raise InputError(f"names is neither a list nor a file: '{names}'", "Write it as [cat, dog].")
+            names = darknet.read_names(file)
+        elif isinstance(names, dict):
+            if set(names) != set(map(str, range(len(names)))):
+                raise InputError(
+                    f"the numbers of the names are not 0 to {len(names) - 1}", "Number them from 0, without gaps."
+                )
+            names = [names[str(number)] for number in range(len(names))]
+        if not names or len(names) > MAX_CLASSES or not all(isinstance(name, str) and name for name in names):
+            raise InputError(
+                f"names must be 1 to {MAX_CLASSES:,} pieces of text",
+                "Write it as [cat, dog], with quotes around odd ones.",
+            )
+        if repeated := [name for name, count in Counter(names).items() if count > 1]:
+            raise InputError(
+                f"the class name '{repeated[0]}' is used twice", "Classes are matched by name, so give each its own."
+            )
+    if _class_count(content) not in (None, len(names)):
+        raise InputError(
+            f"it states {content['nc']} classes, but names {len(names)}",
+            "Make the two agree.",
+            line=content.lines["nc"],
+        )
+    return tuple(map(text.normal, names))

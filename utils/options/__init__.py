@@ -1,0 +1,1 @@
+"""Declaring and parsing options; each command's options; hyp files."""

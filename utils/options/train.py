@@ -1,0 +1,172 @@
+"""The options of train.py. None stands for a choice that is made when the data and the device are known."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+from boxwright.utils.errors import InputError
+from boxwright.utils.options.common import (
+    EXIST_OK,
+    IMAGE_SIZE,
+    METRIC_CAP,
+    SHARE,
+    SKIP_BAD,
+    TRUST_INDEX,
+    WORKERS,
+    Optimizer,
+)
+from boxwright.utils.options.fields import option
+
+
+@dataclass(frozen=True)
+class TrainOptions:
+    """Train a detector, or search for the hyperparameters that train it best."""
+
+    RETIRED: ClassVar[dict[str, str]] = {
+        "--quad": "Use a larger --imgsz with --multi-scale instead.",
+        "--bucket": "Put --project on a shared folder, or copy the run folder with your own tool.",
+        "--entity": "Log to a tracking service from the on_epoch callback of train.run().",
+        "--upload_dataset": "Upload the dataset with your tracking service's own tool.",
+        "--bbox_interval": "Pictures of predictions are written to the run folder when training ends.",
+        "--artifact_alias": "Download the dataset with your tracking service's own tool, and give it as --data.",
+        "--resume_evolve": "Use --evolve with --resume.",
+        "--evolve_population": "Give your best hyp file as --hyp: it becomes trial 0.",
+    }
+
+    data: str = option("demo.yaml", "a dataset yaml, a Darknet .data file or a dataset's folder", "Data")
+    imgsz: int | None = option(
+        None, "long side of the images, in pixels: 640, or 128 on the demo set", "Data", fixed=True, **IMAGE_SIZE
+    )
+    cache: Literal["auto", "ram", "disk", "off"] = option(
+        "auto",
+        "where shrunk images are kept; auto is ram if they fit, else disk if that is less to read",
+        "Data",
+        bare="ram",
+    )
+    rect: bool = option(False, "batch images of like shape with little padding; no mosaic", "Data", fixed=True)
+    multi_scale: bool = option(False, "draw each batch at 0.5 to 1.5 times the image size", "Data", fixed=True)
+    image_weights: bool = option(False, "draw images of the classes with low AP more often", "Data", fixed=True)
+    single_cls: bool = option(False, "treat all classes as one", "Data", fixed=True)
+    fraction: float = option(
+        1.0, "share of the training images to use; with --evolve, of val too", "Data", fixed=True, low=1e-6, high=1
+    )
+    check: bool = option(False, "report on the dataset and stop before training", "Data")
+    skip_bad: bool = option(False, SKIP_BAD, "Data")
+    trust_index: bool = option(False, TRUST_INDEX, "Data")
+
+    weights: str = option("", "weights to start from; '' is from scratch", "Model", fixed=True)
+    cfg: str = option(
+        "", "a model yaml or Darknet cfg; by default that of --weights, else yolov8n.yaml", "Model", fixed=True
+    )
+    freeze: tuple[int, ...] = option(
+        (), "one number freezes that many first layers; several freeze those layers", "Model", fixed=True, low=0
+    )
+    noautoanchor: bool = option(False, "keep the model's anchors even if they fit the boxes badly", "Model", fixed=True)
+
+    epochs: int | None = option(None, "passes over the data: 100, or 5 on the demo set", "Training", low=1)
+    batch_size: int | None = option(
+        None,
+        "images a batch over all ranks; -1 fits memory; by default the recipe's choice",
+        "Training",
+        aliases=("batch",),
+        low=-1,
+    )
+    hyp: str | dict[str, Any] = option(
+        "", "a hyp file; by default the packaged one that suits the run", "Training", fixed=True
+    )
+    set: tuple[str, ...] = option((), "hyp values that replace the file's", "Training", fixed=True, metavar="KEY=VALUE")
+    optimizer: Optimizer | None = option(
+        None, "replaces the recipe's, with a learning rate that suits it unless you gave one", "Training", fixed=True
+    )
+    cos_lr: bool = option(False, "lower the learning rate along a cosine instead of a line", "Training", fixed=True)
+    label_smoothing: float | None = option(
+        None, "move class targets this far towards one half", "Training", fixed=True, **SHARE
+    )
+    patience: int = option(100, "stop after this many epochs without better fitness; 0 never stops", "Training", low=0)
+    seed: int = option(
+        0,
+        "decides the initial weights, the order of images and their augmentation",
+        "Training",
+        fixed=True,
+        low=0,
+        high=2**32 - 1,
+    )
+    evolve: int | None = option(
+        None, "search for better hyperparameters with this many trainings", "Training", bare=300, low=1
+    )
+    search_space: str = option(
+        "",
+        "the genes that --evolve changes and their ranges; by default search-space.yaml",
+        "Training",
+        fixed=True,
+        metavar="FILE",
+    )
+
+    device: str = option("", "cpu, mps, or GPUs such as 0 or 0,1; by default the best single device", "Hardware")
+    workers: int | None = option(None, WORKERS, "Hardware", low=0, high=256)
+    amp: Literal["auto", "fp16", "bf16", "off"] = option(
+        "auto", "mixed precision; auto is fp16 on CUDA and bf16 on CPUs where it is fast", "Hardware"
+    )
+    sync_bn: bool = option(False, "take BatchNorm's statistics over all ranks", "Hardware", aliases=("sync",))
+    graphs: Literal["auto", "on", "off"] = option(
+        "auto", "replay each step as a CUDA graph; auto is off until that is proven on a GPU", "Hardware"
+    )
+    compile: bool = option(False, "compile the network and the loss with torch.compile", "Hardware")
+    deterministic: bool = option(False, "use only GPU kernels that repeat exactly; CPUs always do", "Hardware")
+    nan_to_zero: bool = option(False, "replace NaN in gradients by zero instead of skipping the step", "Hardware")
+
+    resume: str = option(
+        "",
+        "go on with the newest run, or with a run folder or last.pt; auto also starts project/name if it is new",
+        "Run",
+        bare="latest",
+        metavar="PATH|auto",
+    )
+    time: float | None = option(
+        None, "checkpoint and stop after this many hours of this launch", "Run", low=0, metavar="HOURS"
+    )
+    options: str = option("", "a yaml of options, such as a run's opt.yaml; flags override it", "Run", metavar="FILE")
+    plugin: str = option("", "a Python file with your own augment, on_epoch or BLOCKS", "Run", metavar="FILE")
+    project: str = option("", "folder of the runs: runs/train, or runs/evolve with --evolve", "Run")
+    name: str = option("exp", "name of the run's folder", "Run")
+    exist_ok: bool = option(False, EXIST_OK, "Run")
+    nosave: bool = option(False, "write last.pt only when the run ends or is stopped", "Run")
+    save_period: int = option(-1, "also keep the weights of every Nth epoch", "Run")
+    noval: bool = option(False, "validate after the last epoch only", "Run")
+    val_period: int = option(1, "validate every Nth epoch, and the last", "Run", low=1)
+    metric_cap: int = option(100, METRIC_CAP, "Run", fixed=True, low=1, high=30000)
+    noplots: bool = option(False, "draw no pictures", "Run")
+
+    def __post_init__(self) -> None:
+        if self.batch_size == 0:
+            raise InputError("--batch-size cannot be 0", "Give a positive number, or -1 to fit memory.")
+        if self.rect and self.image_weights:
+            raise InputError(
+                "--rect fixes which images share a batch, so --image-weights cannot draw them", "Drop one of the two."
+            )
+        if self.image_weights and self.noval:
+            raise InputError(
+                "--image-weights needs each class's AP, which --noval withholds", "Use --val-period instead of --noval."
+            )
+        if self.check and (self.evolve or self.resume):
+            raise InputError(
+                "--check stops before training, so it cannot go with --evolve or --resume", "Run it alone first."
+            )
+        if self.evolve and (self.sync_bn or self.save_period > 0):
+            raise InputError(
+                "a trial of --evolve has one rank and keeps no checkpoints, so --sync-bn and --save-period cannot act",
+                "Drop them.",
+            )
+
+    @property
+    def varying_shapes(self) -> bool:
+        """Whether the images of training batches differ in size."""
+        return self.rect or self.multi_scale
+
+    @property
+    def runs_folder(self) -> str:
+        return self.project or ("runs/evolve" if self.evolve else "runs/train")
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.runs_folder, self.name).expanduser()

@@ -1,0 +1,46 @@
+"""The options of val.py."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from boxwright.utils.options.common import (
+    METRIC_CAP,
+    SHARE,
+    SKIP_BAD,
+    TRUST_INDEX,
+    WORKERS,
+)
+from boxwright.utils.options.fields import option
+from boxwright.utils.options.model import PredictOptions
+
+
+@dataclass(frozen=True)
+class ValOptions(PredictOptions):
+    """Measure a detector's COCO mAP on a dataset."""
+
+    data: str = option("", "a dataset yaml, .data file or folder; by default the one the model was trained on", "Data")
+    task: Literal["val", "test", "train", "speed"] = option(
+        "val", "the split to measure; speed times val at the thresholds of detect.py", "Data"
+    )
+    batch_size: int = option(32, "images a batch; it does not change the result", "Data", aliases=("batch",), low=1)
+    workers: int | None = option(None, WORKERS, "Data", low=0, high=256)
+    single_cls: bool = option(False, "treat all classes as one", "Data")
+    skip_bad: bool = option(False, SKIP_BAD, "Data")
+    trust_index: bool = option(False, TRUST_INDEX, "Data")
+    conf_thres: float | None = option(
+        None, "lowest confidence kept: 0.001, or 0.25 with --task speed", "Prediction", aliases=("conf",), **SHARE
+    )
+    iou_thres: float | None = option(
+        None,
+        "IoU above which NMS drops a box: 0.6, or 0.45 with --task speed",
+        "Prediction",
+        aliases=("iou",),
+        **SHARE,
+    )
+    max_det: int | None = option(
+        None, "most detections an image: 300, or --metric-cap if that is more", "Prediction", low=1, high=30000
+    )
+    metric_cap: int = option(100, METRIC_CAP, "Prediction", low=1, high=30000)
+    verbose: bool = option(False, "list every class, even if there are more than 50", "Output")
+    save_json: bool = option(False, "write the detections in COCO's result format", "Output")
+    project: str = option("runs/val", "folder of the output folders", "Output")

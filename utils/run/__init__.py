@@ -1,0 +1,1 @@
+"""What surrounds training: resolving options, resuming, a run's data and its folder."""

@@ -1,0 +1,61 @@
+"""A run's hyperparameters: the recipe that suits it, under the user's file and flags."""
+
+from pathlib import Path
+from typing import Any
+
+from boxwright.utils.options.fields import parse
+from boxwright.utils.options.hyp import YOLOV5_BASE, Hyp, parse_settings, read_hyp
+from boxwright.utils.options.train import TrainOptions
+from boxwright.utils.system import console, files, text
+
+SHORT_RUN, LARGE_RUN = 5000, 5_000_000  # images x epochs
+SUITABLE_RATES = {"SGD": 0.01, "Adam": 0.001, "AdamW": 0.002, "Muon": 0.003}
+
+
+def default_recipe(config: TrainOptions, image_count: int) -> tuple[str, str]:
+    """The packaged recipe of a run that names none, and what it is chosen for."""
+    seen = image_count * (config.epochs or 0)
+    if seen >= LARGE_RUN:
+        return "hyp.large.yaml", f"a run that sees {LARGE_RUN:,} images or more"
+    if config.weights:
+        return "hyp.finetune.yaml", "a run from --weights"
+    if 0 < seen < SHORT_RUN:
+        return "hyp.short.yaml", f"a run from scratch that sees under {SHORT_RUN:,} images"
+    return "hyp.default.yaml", "a run from scratch"
+
+
+def load_hyp(config: TrainOptions, image_count: int = 0) -> tuple[Hyp, str]:
+    """The hyperparameters of a run and the name of their recipe: base < file < --set < flags."""
+    if isinstance(config.hyp, dict):
+        name, path, content = "from the options file", Path(config.options), dict(config.hyp)
+    else:
+        file, purpose = default_recipe(config, image_count)
+        name = config.hyp or f"{file}, the default for {purpose}"
+        path = files.find(config.hyp, "hyps") if config.hyp else files.PACKAGE / "hyps" / file
+        content = text.read_yaml(path)
+    _check_search(content.pop("found_with", None), config, name)
+    inherited, own = read_hyp(content, path)
+    if path.resolve().parent == files.PACKAGE / "hyps":
+        inherited, own = inherited | own, {}
+    elif "base" not in content and not isinstance(config.hyp, dict):
+        name += f" (a YOLOv5 file: over {YOLOV5_BASE})"
+
+    flags: dict[str, Any] = {"optimizer": config.optimizer, "label_smoothing": config.label_smoothing}
+    given = own | parse_settings(config.set) | {key: value for key, value in flags.items() if value is not None}
+    if given.get("optimizer", Hyp(**inherited).optimizer) != Hyp(**inherited).optimizer:
+        inherited["lr0"] = SUITABLE_RATES[given["optimizer"]]
+        inherited["warmup_bias_lr"] = 0.0
+    return Hyp(**inherited | given), name
+
+
+def _check_search(found_with: object, config: TrainOptions, name: str) -> None:
+    """An evolved recipe suits runs like those of its search."""
+    if not isinstance(found_with, dict) or config.epochs is None:
+        return
+    found = TrainOptions(**parse(TrainOptions, found_with, name))
+    ratios = (config.epochs / (found.epochs or config.epochs), config.fraction / found.fraction)
+    if any(not 1 / 3 <= ratio <= 3 for ratio in ratios):
+        console.notice(
+            f"{name} was evolved with {found.epochs} epochs on {found.fraction:.0%} of the data, and this run has "
+            f"{config.epochs} on {config.fraction:.0%}. Longer runs usually want more augmentation than short ones."
+        )

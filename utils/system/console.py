@@ -1,0 +1,125 @@
+"""Everything that is printed goes through here, so that ranks can be muted and a closed pipe ends nothing."""
+
+import os
+import shlex
+import subprocess
+import sys
+import threading
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any, TextIO
+
+from tqdm import tqdm
+
+from boxwright.utils.errors import Failure
+
+_muted = ContextVar("muted", default=False)
+
+
+class _Bar(tqdm):  # type: ignore[type-arg]
+    """A tqdm without its monitor thread and its semaphore, both of which would outlive a run."""
+
+    monitor_interval = 0
+    _lock = threading.RLock()
+
+
+@contextmanager
+def muted(mute: bool = True) -> Iterator[None]:
+    """Print nothing but errors within this block."""
+    token = _muted.set(mute or _muted.get())
+    try:
+        yield
+    finally:
+        _muted.reset(token)
+
+
+def say(text: str = "") -> None:
+    if not _muted.get():
+        _write(text, sys.stdout)
+
+
+def notice(text: str) -> None:
+    """Tell of something that was decided for the user."""
+    say(f"Note: {text}")
+
+
+def warn(text: str) -> None:
+    """Tell of something that is probably not what the user wants."""
+    say(f"Warning: {text}")
+
+
+def warn_from_any_rank(text: str) -> None:
+    """Tell of something that only this rank knows."""
+    _write(f"Warning: {text}", sys.stdout)
+
+
+def failure(error: Failure) -> None:
+    _write(f"{'Interrupted' if error.state == 'interrupted' else 'Error'}: {error}", sys.stderr)
+
+
+def table(rows: Iterable[Sequence[object]], align: str = "<") -> None:
+    """Print rows in columns. The first column is flush left and the others follow `align`."""
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        gaps = [" " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)]
+        padded = [
+            gap + cell if column and align == ">" else cell + gap
+            for column, (cell, gap) in enumerate(zip(row, gaps, strict=True))
+        ]
+        say("  " + "  ".join(padded).rstrip())
+
+
+def progress(title: str, total: int | None, **style: Any) -> "tqdm[Any]":
+    """A bar that shows on a terminal only, and leaves no trace."""
+    hidden = _muted.get() or not sys.stderr.isatty()
+    return _Bar(desc=title, total=total, disable=hidden, leave=False, dynamic_ncols=True, **style)
+
+
+def count(number: int, noun: str) -> str:
+    """A number with its noun: '1 box', '2,804 boxes'."""
+    return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun.endswith(("x", "s", "tch")) else "s")
+
+
+def listing(items: Iterable[object], most: int = 8) -> str:
+    """The first few items, and how many more there are."""
+    words = [str(item) for item in items]
+    return ", ".join(words[:most]) + (f" and {len(words) - most:,} more" if len(words) > most else "")
+
+
+def command(name: str, module: bool = False) -> str:
+    """How this user starts one of our commands: as a script of a checkout, or installed. `module` is for torchrun."""
+    script = Path(sys.argv[0]).with_name(f"{name}.py") if sys.argv[0].endswith(".py") else None
+    if script and script.exists() and script.with_name("pyproject.toml").exists():
+        return quote(script) if module else f"python {quote(script)}"
+    return f"-m boxwright.{name}" if module else f"boxwright-{name}"
+
+
+def quote(path: Path) -> str:
+    """A path as part of a command that the user may paste."""
+    return subprocess.list2cmdline([path]) if os.name == "nt" else shlex.quote(str(path))
+
+
+def size(byte_count: float) -> str:
+    return f"{byte_count / 1e9:.1f} GB" if byte_count >= 1e9 else f"{byte_count / 1e6:.1f} MB"
+
+
+def duration(seconds: float) -> str:
+    return tqdm.format_interval(seconds)
+
+
+def _width(text: str) -> int:
+    return sum(2 if unicodedata.east_asian_width(character) in "WF" else 1 for character in text)
+
+
+def _write(text: str, stream: TextIO) -> None:
+    encoding = stream.encoding or "utf-8"
+    try:
+        _Bar.write(text.encode(encoding, "backslashreplace").decode(encoding), file=stream)
+        stream.flush()
+    except OSError:
+        # Nobody is listening any more, which is no reason to lose a run.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

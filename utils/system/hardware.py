@@ -1,0 +1,191 @@
+"""What the machine offers this process: devices, precisions, CPUs and memory."""
+
+import ctypes
+import math
+import os
+import platform
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import cv2
+import torch
+
+from boxwright.utils.errors import InputError
+from boxwright.utils.system import console
+
+_HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+_WORKER_COUNTS = (1, 2, 3, 4, 6, 8, 12, 24)  # these divide the lags at which a mosaic finds its partners
+CGROUP = Path("/sys/fs/cgroup")
+
+
+def select_devices(request: str) -> list[torch.device]:
+    """The devices that --device names. GPUs are counted within CUDA_VISIBLE_DEVICES."""
+    words = request.lower().replace("cuda:", "").replace(",", " ").split()
+    if not words:
+        return [_best_device()]
+    if words == ["cpu"] or (words == ["mps"] and torch.backends.mps.is_available()):
+        return [torch.device(words[0])]
+    numbers = ["0"] if words == ["cuda"] else words
+    usable = [str(number) for number in range(torch.cuda.device_count())]
+    if not set(numbers) <= set(usable) or len(set(numbers)) < len(numbers):
+        remedy = f"Choose from: {', '.join(['cpu', *usable])}."
+        raise InputError(f"--device {request} is not available: torch sees {console.count(len(usable), 'GPU')}", remedy)
+    return [torch.device("cuda", int(number)) for number in numbers]
+
+
+def select_device(request: str) -> torch.device:
+    """The device of a command that uses only one."""
+    first, *others = select_devices(request)
+    if others:
+        raise InputError(f"--device {request} names several devices, and this command uses one", "Name one.")
+    return first
+
+
+def _best_device() -> torch.device:
+    if torch.cuda.is_available():
+        return torch.device("cuda", 0)
+    if torch.backends.mps.is_available():
+        return torch.device("mps")
+    if shutil.which("nvidia-smi") and "CUDA_VISIBLE_DEVICES" not in os.environ:
+        console.warn(
+            "an NVIDIA driver is installed, but torch cannot use a GPU. Install a CUDA build that fits the driver."
+        )
+    return torch.device("cpu")
+
+
+def device_name(device: torch.device) -> str:
+    return f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else str(device)
+
+
+def has_fast_bf16(device: torch.device) -> bool:
+    """Whether bf16 beats fp32 here. Emulation does not, nor does Intel's without AMX. SSE4a marks an AMD CPU."""
+    if device.type == "cuda":
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    has = torch.cpu.get_capabilities().get
+    return device.type == "cpu" and bool(has("amx_bf16") or (has("avx512_bf16") and has("sse4a")))
+
+
+def select_precision(request: str, device: torch.device) -> str:
+    """What --amp means on this device: fp16, bf16 or off."""
+    if request != "auto":
+        return request
+    return "fp16" if device.type == "cuda" else "bf16" if has_fast_bf16(device) else "off"
+
+
+def autocast(device: torch.device, precision: str) -> torch.autocast:
+    """Without the cache of cast weights, which a CUDA graph cannot use and a layer that runs once does not need."""
+    return torch.autocast(device.type, _HALF_TYPES.get(precision), precision in _HALF_TYPES, cache_enabled=False)
+
+
+def cpu_count() -> int:
+    """The CPUs that this process may use, by its affinity and its cgroup's quota."""
+    counts = [len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1]
+    for folder in _cgroups("cpu"):
+        quota = _numbers(folder / "cpu.max") or _numbers(folder / "cpu.cfs_quota_us", folder / "cpu.cfs_period_us")
+        if quota and quota[0] > 0:
+            counts.append(math.ceil(quota[0] / quota[1]))
+    return min(counts)
+
+
+def available_memory() -> int:
+    """Bytes of host memory that can be had without swapping or meeting a cgroup's limit."""
+    if sys.platform != "linux":
+        # No portable call tells what is free. Half of what is installed, or 4 GB on Windows, is a careful guess.
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2 if hasattr(os, "sysconf") else 4 << 30
+    amounts = [_field(Path("/proc/meminfo"), "MemAvailable:") * 1024]
+    for folder in _cgroups("memory"):
+        for names in ("memory.max", "memory.current"), ("memory.limit_in_bytes", "memory.usage_in_bytes"):
+            if numbers := _numbers(*(folder / name for name in names)):
+                amounts.append(numbers[0] - numbers[1] + _field(folder / "memory.stat", "inactive_file"))
+    return max(min(amounts), 0)
+
+
+def default_workers(device: torch.device, cpus: int, decoding: bool = False) -> int:
+    """Loader processes for a rank that has `cpus` to itself. On a CPU the network needs the cores far more.
+
+    A GPU gets up to 8, or three times as many if they are `decoding` the images of mosaics, which takes three times
+    as long. One core is left to the process that drives the GPU.
+    """
+    if device.type == "cpu":
+        return cpus // 12
+    most = min(max(cpus - 1, 1), 24 if decoding else 8)
+    return max(count for count in _WORKER_COUNTS if count <= most)
+
+
+def free_memory(device: torch.device, processes: int = 1) -> int:
+    """Bytes that are free on a GPU, or this process's part of the host's, which so many processes share."""
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else available_memory() // processes
+
+
+@contextmanager
+def configured(
+    device: torch.device, cpus: int, deterministic: bool = False, static_shapes: bool = False
+) -> Iterator[None]:
+    """Set torch's process-wide switches for a run, and put them back afterwards."""
+    threads = torch.get_num_threads(), cv2.getNumThreads()
+    modes = torch.are_deterministic_algorithms_enabled(), torch.backends.cudnn.benchmark
+    # The count does not follow --workers: it decides the order of sums, and a resume may change the workers.
+    budget = max(cpus - default_workers(device, cpus), 1)
+    torch.set_num_threads(threads[0] if "OMP_NUM_THREADS" in os.environ else budget)
+    cv2.setNumThreads(0)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)  # or leaving a stream's context would open a second one on GPU 0
+    if deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+        torch.use_deterministic_algorithms(True)
+    torch.backends.cudnn.benchmark = static_shapes and not deterministic
+    try:
+        with _freed_memory_kept(device.type == "cpu" and platform.libc_ver()[0] == "glibc"):
+            yield
+    finally:
+        torch.set_num_threads(threads[0])
+        cv2.setNumThreads(threads[1])
+        if deterministic:
+            torch.use_deterministic_algorithms(modes[0])
+        torch.backends.cudnn.benchmark = modes[1]
+
+
+@contextmanager
+def _freed_memory_kept(wanted: bool) -> Iterator[None]:
+    """glibc hands large blocks back to the kernel, so every step would fault its activations in anew, page by page."""
+    if not wanted:
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    try:
+        yield
+    finally:
+        # glibc's own values, once a process has freed large blocks.
+        libc.mallopt(_M_MMAP_MAX, 65536)
+        libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+        libc.malloc_trim(0)
+
+
+def _cgroups(controller: str) -> Iterator[Path]:
+    """The folders of this process's cgroup and its ancestors, in either version of the hierarchy."""
+    with suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):
+                group = Path(path.lstrip("/"))
+                yield from (CGROUP / controllers / folder for folder in (group, *group.parents))
+
+
+def _numbers(*paths: Path) -> list[int]:
+    """The integers in some files, or none if a file is missing or says 'max'."""
+    try:
+        return [int(word) for path in paths for word in path.read_text().split()]
+    except (OSError, ValueError):
+        return []
+
+
+def _field(path: Path, key: str) -> int:
+    words = path.read_text().split() if path.exists() else []
+    return int(words[words.index(key) + 1]) if key in words else 0
