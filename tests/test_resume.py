@@ -30,7 +30,6 @@ from helpers import (
 from boxwright import models, train
 from boxwright.utils.errors import Failure, InputError, Interrupted
 from boxwright.utils.evaluation.metrics import Scorer
-from boxwright.utils.options import hyp
 from boxwright.utils.options.train import TrainOptions
 from boxwright.utils.training import checkpoint
 
@@ -239,7 +238,7 @@ def test_the_first_format_of_each_stored_file_still_opens(tiny):
     assert (
         last(train.run(options=RUN / "opt.yaml", data=tiny["data"], cfg=tiny["cfg"]))["training"]["hyp"]["lr0"] == 0.004
     )
-    assert hyp.load_hyp(TrainOptions(hyp=str(RUN / "hyp.yaml")))[0].lr0 == 0.004
+    assert load_hyp(TrainOptions(hyp=str(RUN / "hyp.yaml")))[0].lr0 == 0.004
 
 
 @pytest.mark.parametrize("optimizer", ["Muon", "SGD"])
