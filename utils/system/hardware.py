@@ -61,6 +61,11 @@ def device_name(device: torch.device) -> str:
     return f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else str(device)
 
 
+def memory_format(device: torch.device) -> torch.memory_format:
+    """Channels last is faster, but gives wrong results on `mps` (pytorch/pytorch#175189)."""
+    return torch.contiguous_format if device.type == "mps" else torch.channels_last
+
+
 def has_fast_bf16(device: torch.device) -> bool:
     """Whether bf16 beats fp32 here. Emulation does not, nor does Intel's without AMX. SSE4a marks an AMD CPU."""
     if device.type == "cuda":

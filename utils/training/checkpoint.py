@@ -2,6 +2,8 @@
 
 import copy
 import io
+import zipfile
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -57,6 +59,23 @@ def save(path: Path, content: dict[str, Any]) -> None:
     torch.save({"format": FORMAT, **content}, buffer)
     with files.atomic(path) as file:
         file.write(buffer.getbuffer())
+
+
+def verify(path: Path) -> None:
+    """Check the checksums of a file in torch's zip format, which torch itself does not."""
+    if not zipfile.is_zipfile(path):
+        return
+    try:
+        with zipfile.ZipFile(path) as archive:
+            # torch.serialization.set_crc32_options(False) leaves every checksum at 0.
+            has_checksums = any(member.CRC for member in archive.infolist())
+            is_damaged = has_checksums and archive.testzip() is not None
+    except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError):
+        is_damaged = True
+    if is_damaged:
+        raise InputError(
+            "it is damaged: its checksums do not match", "Copy it again, or use an earlier checkpoint.", path
+        )
 
 
 def load(path: Path) -> dict[str, Any]:
