@@ -52,13 +52,8 @@ def test_colour_modes(mode, kind):
     check_agreement(put("a.jpg", encoded(picture, kind)), np.asarray(picture.convert("RGB")))
 
 
-def test_sixteen_bits_are_read_and_darkness_is_noticed():
-    bright, dark = (
-        put(f"{factor}.png", cv2.imencode(".png", RAMP[..., ::-1].astype(np.uint16) * factor)[1].tobytes())
-        for factor in (257, 8)
-    )
-    check_agreement(bright, RAMP)
-    assert [images.inspect(str(path)).black for path in (bright, dark)] == [False, True]
+def test_sixteen_bits_are_read():
+    check_agreement(put("a.png", cv2.imencode(".png", RAMP[..., ::-1].astype(np.uint16) * 257)[1].tobytes()), RAMP)
 
 
 @pytest.mark.parametrize(

@@ -17,8 +17,10 @@ import cv2
 import numpy as np
 from PIL import Image, ImageFile
 
+from boxwright.utils import pixels
 from boxwright.utils.boxes import Array
 from boxwright.utils.errors import Failure, InputError
+from boxwright.utils.pixels import as_rgb as as_rgb
 from boxwright.utils.system import console, files, text
 
 Size = tuple[int, int]
@@ -65,8 +67,8 @@ def inspect(path: str) -> Header:
     digest = (byte_count & 0xFFFFFFFF) << 32 | zlib.crc32(ends)
     if ends.endswith((_JPEG_END, _PNG_END)) and not deep:
         return Header(size, digest, turned, black=False)
-    pixels = read(path)
-    return Header((pixels.shape[1], pixels.shape[0]), digest, turned, black=deep and pixels.max() < 16)
+    decoded = read(path)
+    return Header((decoded.shape[1], decoded.shape[0]), digest, turned, black=deep and decoded.max() < 16)
 
 
 def read(path: str | Path) -> Array:
@@ -86,6 +88,14 @@ def read_shrunk(path: str, size: Size, long_side: int) -> Array:
     if any(abs(found - side / factor) > 1 for found, side in zip(image.shape[1::-1], size, strict=True)):
         raise InputError("its size has changed since the dataset was scanned", "Run again without --trust-index.", path)
     return resize(image, shrunk_size(size, long_side))
+
+
+def from_pil(image: Image.Image) -> Array:
+    """The pixels of an image that Pillow holds, by the same rules as those of a file."""
+    image.load()  # a PNG's EXIF may follow its pixels
+    is_deep = image.mode.startswith(("I", "F"))
+    stored = np.asarray(image if is_deep else image.convert("RGB"))
+    return pixels.turn_upright(as_rgb(stored), pixels.orientation_of(image))
 
 
 def shrunk_size(size: Size, long_side: int) -> Size:
@@ -227,14 +237,3 @@ def _decode(content: bytes, path: str | Path, flags: int) -> Array:
     if image is None:
         raise InputError("the image is cut off or damaged", _REPLACE, path)
     return as_rgb(image, order="BGR")
-
-
-def as_rgb(image: Array, order: str = "RGB") -> Array:
-    """Three channels of 8 bits, from grey or alpha, 16 bits or floats from 0 to 1."""
-    if image.dtype == np.uint16:
-        image = (image >> 8).astype(np.uint8)
-    elif image.dtype != np.uint8:
-        image = (image * (255 if image.dtype.kind == "f" and image.max() <= 1 else 1)).clip(0, 255).astype(np.uint8)
-    if image.ndim == 2 or image.shape[2] == 1:
-        return cv2.cvtColor(image, cv2.COLOR_GRAY2RGB)
-    return cv2.cvtColor(image, cv2.COLOR_BGR2RGB) if order == "BGR" else np.ascontiguousarray(image[..., :3])
