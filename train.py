@@ -4,8 +4,8 @@ import dataclasses
 import functools
 import itertools
 import time
-from collections.abc import Callable
-from contextlib import ExitStack, closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,31 +18,33 @@ from boxwright.models.inference.predictor import Predictor
 from boxwright.models.inference.suppression import Suppression
 from boxwright.models.prepare import Start, prepare
 from boxwright.models.weights import restore
-from boxwright.utils import errors
 from boxwright.utils.data.dataset import Dataset
 from boxwright.utils.data.samples.batches import TrainingBatches, ValidationBatches
 from boxwright.utils.data.samples.loader import Loader
 from boxwright.utils.data.samples.sampler import Epoch, class_weights
-from boxwright.utils.errors import Diverged, InputError, OutOfMemory
+from boxwright.utils.errors import InputError
 from boxwright.utils.evaluation.metrics import Metrics
 from boxwright.utils.evolution.driver import ModelFacts, is_search, search
 from boxwright.utils.options import cli
 from boxwright.utils.options.hyp import Hyp
 from boxwright.utils.options.train import TrainOptions
-from boxwright.utils.plugin import load_plugin
+from boxwright.utils.plugin import OnEpoch, Plugin, load_plugin
 from boxwright.utils.report import lines, plots
 from boxwright.utils.report.board import Board
 from boxwright.utils.run import resume
-from boxwright.utils.run.batch_size import choose_batch_size, out_of_memory
-from boxwright.utils.run.feed import Feed, conclude_check, open_dataset, survey
+from boxwright.utils.run.batch_size import choose_batch_size
+from boxwright.utils.run.feed import Feed, conclude_check, describe_dataset, open_dataset
 from boxwright.utils.run.folder import RunFolder, open_run
 from boxwright.utils.run.hyps import load_hyp
-from boxwright.utils.system import console, dist, files, hardware, processes
+from boxwright.utils.run.saving import Saver, Stopped
+from boxwright.utils.system import console, dist, files, hardware
 from boxwright.utils.system.dist import World
 from boxwright.utils.system.processes import Stop
+from boxwright.utils.training import results
 from boxwright.utils.training.assembly import build_step
 from boxwright.utils.training.calibration import NormCalibration, batches_needed
-from boxwright.utils.training.checkpoint import load_into, state_of
+from boxwright.utils.training.checkpoint import load_into
+from boxwright.utils.training.diagnosis import StepInput
 from boxwright.utils.training.guard import Advice, Guard
 from boxwright.utils.training.network import Execution
 from boxwright.utils.training.progress import Best, Progress
@@ -50,27 +52,43 @@ from boxwright.utils.training.recipe import Recipe
 from boxwright.utils.training.state import TrainingState
 from boxwright.utils.training.step import Step
 
-OnEpoch = Callable[[dict[str, float | None], Path], None]
+
+@dataclass
+class Setup:
+    """What is settled before the first step."""
+
+    config: TrainOptions  # with the image size and the batch size that were chosen
+    plugin: Plugin
+    precision: str
+    model: Detector
+    recipe: Recipe
+    feed: Feed
 
 
 @dataclass
 class Run:
-    """The parts of a run, as `assemble` puts them together."""
+    """The parts of a run that is under way."""
 
-    config: TrainOptions
+    setup: Setup
     world: World
     folder: RunFolder
     stop: Stop
-    box_counts: list[int]  # by class, in train
-    recipe: Recipe
-    feed: Feed
     loader: Loader[TrainingBatches]
     val_loader: Loader[ValidationBatches]
     state: TrainingState
     step: Step
     guard: Guard
     best: Best
+    saver: Saver
     predictor: Predictor  # which follows the averaged weights
+
+    @property
+    def config(self) -> TrainOptions:
+        return self.setup.config
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.setup.recipe
 
     @property
     def progress(self) -> Progress:
@@ -84,181 +102,170 @@ class Run:
         return NormCalibration(self.loader.batches(keys), self.step.device)
 
 
-class Stopped(Exception):
-    """All ranks have agreed to stop, for the reason that `Stop` gave."""
+def train(config: TrainOptions, world: World, on_epoch: OnEpoch | None, stop: Stop, score_only: bool = False) -> Path:
+    """One run, from its options to its reports. Returns its folder.
 
-
-def train(config: TrainOptions, world: World, on_epoch: OnEpoch | None, stop: Stop) -> Path:
-    """One run, from its options to its reports. Returns its folder."""
+    A run that is `score_only` leaves nothing but its best weights, and its --fraction applies to val too.
+    """
     devices = world.devices(config.device)
     world.connect(devices[0])
-    with ExitStack() as stack:
-        folder = stack.enter_context(open_run(config, world))
-        static_shapes = not config.varying_shapes
-        stack.enter_context(hardware.configured(devices[0], world.cpus, config.deterministic, static_shapes))
-        run = assemble(config, world, devices, folder, stop, stack)
-        if run is None:
+    with (
+        open_run(config, world, score_only) as folder,
+        hardware.configured(devices[0], world.cpus, config.deterministic, static_shapes=not config.varying_shapes),
+    ):
+        setup = set_up(config, world, devices, folder)
+        if config.check:
+            conclude_check(setup.feed.dataset, config, folder)
             return folder.path
-        stack.enter_context(stop.listening())
-        try:
-            fit(run, on_epoch)
+        with (
+            start(setup, world, devices, folder, stop) as run,
+            stop.listening(),
+            run.saver.ending_safely(run.recipe.batch_size),
+        ):
+            fit(run, [callback for callback in (setup.plugin.on_epoch, on_epoch) if callback])
             finish(run)
-        except Stopped as stopped:
-            checkpoint(run)
-            advice = f"Go on with: {folder.resume_command}"
-            if stopped.args[0] != processes.OUT_OF_TIME:
-                raise processes.interrupted(stopped.args[0], advice) from None
-            folder.set_status("stopped", "--time has run out")
-            console.say(f"--time has run out after {console.count(run.progress.steps, 'step')}. {advice}")
-        except Diverged:
-            checkpoint(run)  # of the last healthy state, which the guard has gone back to
-            raise
-        except (MemoryError, RuntimeError) as error:
-            if isinstance(errors.as_failure(error), OutOfMemory):
-                again = "start again with" if config.nosave and not folder.saved else folder.resume_command
-                raise out_of_memory(run.recipe.batch_size, world, again) from None
-            raise
     return folder.path
 
 
-def assemble(
-    config: TrainOptions,
-    world: World,
-    devices: list[torch.device],
-    folder: RunFolder,
-    stop: Stop,
-    stack: ExitStack,
-) -> Run | None:
-    """Build the parts, and say what they are. With --check, report on the data instead."""
+def set_up(config: TrainOptions, world: World, devices: list[torch.device], folder: RunFolder) -> Setup:
+    """Open the data, build the model and work out the recipe, and say what they are."""
     device, saved = devices[0], folder.saved
+    plugin = load_plugin(config.plugin)
     precision = hardware.select_precision(config.amp, device)
     lines.machine(devices, precision, world.size)
-    dataset = open_dataset(config, world, saved)
-    train_split, val_split = dataset.splits["train"], dataset.splits["val"]
-    if saved:
-        hyp, hyp_name = Hyp(**saved["training"]["hyp"]), "as saved"
-    else:
-        hyp, hyp_name = load_hyp(config, len(train_split))
-    model = restore(saved, load_plugin(config.plugin)) if saved else build_model(config, hyp, dataset)
+
+    dataset = open_dataset(config, world, saved, folder.score_only)
+    image_count = len(dataset.splits["train"])
+    hyp, hyp_name = (Hyp(**saved["training"]["hyp"]), "as saved") if saved else load_hyp(config, image_count)
+
+    model = restore(saved, plugin) if saved else build_model(config, hyp, dataset, plugin)
     model.data = config.data
-    model.to(device, memory_format=torch.channels_last).freeze(config.freeze)  # type: ignore[call-overload]
+    model.to(device, memory_format=hardware.memory_format(device))  # type: ignore[call-overload]
+    model.freeze(config.freeze)
     config = dataclasses.replace(config, imgsz=model.image_size)
-    summary = survey(dataset, config, folder)
-    batch_size = choose_batch_size(config, hyp, model, len(train_split), devices, world, precision)
+    statistics = describe_dataset(dataset, config, folder)
+
+    batch_size = choose_batch_size(config, hyp, model, image_count, devices, world, precision)
     config = dataclasses.replace(config, batch_size=batch_size)
     assert config.epochs is not None
-    recipe = Recipe(hyp, config.epochs, batch_size, len(train_split), config.cos_lr)
-    feed = Feed(dataset, config, recipe, model.stride, world, device)
-    if world.is_main and not saved and not config.noplots:
-        feed.draw(folder.path, summary)
-    if config.check:
-        conclude_check(dataset, config, folder)
-        return None
+    recipe = Recipe(hyp, config.epochs, batch_size, image_count, config.cos_lr, hyp_name)
 
-    loader, val_loader = stack.enter_context(feed.training()), stack.enter_context(feed.validation())
+    feed = Feed(dataset, statistics, config, recipe, model.stride, plugin, world, device)
+    if world.is_main and not saved and not config.noplots:
+        feed.draw(folder.path)
+    return Setup(config, plugin, precision, model, recipe, feed)
+
+
+def build_model(config: TrainOptions, hyp: Hyp, dataset: Dataset, plugin: Plugin) -> Detector:
+    fits_anchors = not config.noautoanchor
+    return prepare(Start(config.cfg, config.weights, config.imgsz, config.seed, fits_anchors, plugin), hyp, dataset)
+
+
+@contextmanager
+def start(setup: Setup, world: World, devices: list[torch.device], folder: RunFolder, stop: Stop) -> Iterator[Run]:
+    """Build the step and its guard, and take them to where a resumed run had come."""
+    config, model, recipe, feed = setup.config, setup.model, setup.recipe, setup.feed
     execution = Execution(devices, world, config.sync_bn, config.compile, config.varying_shapes)
     graphs = execution.choose_graphs(config.graphs, model)
-    state, step = build_step(model, model.build_loss(hyp), recipe, execution, graphs, precision)
-    stack.callback(step.graphs.clear)
+    state, step = build_step(model, model.build_loss(recipe.hyp), recipe, execution, graphs, setup.precision)
     if config.nan_to_zero:
         step.zero_nans()
-    guard = Guard(step, state, train_split, may_switch_precision=config.amp == "auto")
+    guard = Guard(step, state, feed.dataset.splits["train"], may_switch_precision=config.amp == "auto")
     best = Best()
 
     derived = recipe.derived(step.loss.weights)
     lines.model(model.spec.name, len(model.layers) + 1, model.parameter_count, model.image_size)
-    lines.recipe(hyp_name, derived | {"CUDA graphs": graphs.description})
-    circumstances = resume.circumstances(train_split, val_split, world, torch.get_num_threads())
-    if saved:
+    lines.recipe(recipe.name, derived | {"CUDA graphs": graphs.description})
+
+    environment = resume.environment(feed.dataset, world, setup.plugin)
+    if folder.saved:
         saved_state = folder.saved_state()
         load_into({"guard": guard.record, "best": best}, saved_state)
         if guard.may_switch_precision and guard.record.safer_precision:
             step.use_precision(guard.record.safer_precision)
         state.load_state_dict(saved_state)
-        resume.adapt(saved["training"], circumstances, recipe, config, state.progress, best)
+        resume.adapt(folder.saved["training"], environment, recipe, config, state.progress, best)
     state.take_snapshot()
-    choices = {"amp": precision, "cache": feed.cache, "workers": feed.workers}
-    folder.describe(config, hyp, choices, derived, circumstances, devices)
-    box_counts = list(summary["splits"]["train"]["boxes_per_class"].values())
-    predictor = Predictor(state.ema.model, device, suppression=Suppression.for_metrics(config.metric_cap))
-    return Run(
-        config, world, folder, stop, box_counts, recipe, feed, loader, val_loader, state, step, guard, best, predictor
-    )
+    choices = {"amp": setup.precision, "cache": feed.cache, "workers": feed.workers}
+    folder.describe(config, recipe.hyp, choices, derived, environment, devices)
+
+    saver = Saver(folder, state, guard, best, only_at_exit=config.nosave)
+    predictor = Predictor(state.ema.model, step.device, suppression=Suppression.for_metrics(config.metric_cap))
+    with feed.training() as loader, feed.validation() as val_loader:
+        try:
+            yield Run(setup, world, folder, stop, loader, val_loader, state, step, guard, best, saver, predictor)
+        finally:
+            step.graphs.clear()
 
 
-def build_model(config: TrainOptions, hyp: Hyp, dataset: Dataset) -> Detector:
-    start = Start(
-        config.cfg, config.weights, config.imgsz, config.seed, not config.noautoanchor, load_plugin(config.plugin)
-    )
-    return prepare(start, hyp, dataset)
-
-
-def model_facts(config: TrainOptions, hyp: Hyp, dataset: Dataset) -> ModelFacts:
-    """What a search needs to know of the model that its trials will build."""
-    model = build_model(config, hyp, dataset)
-    digest = model.architecture_digest()
-    digest.update(files.sha256(Path(config.weights).expanduser()).encode() if config.weights else b"")
-    return ModelFacts(model.head.hyp_group, model.image_size, digest.hexdigest())
-
-
-def fit(run: Run, on_epoch: OnEpoch | None) -> None:
+def fit(run: Run, callbacks: list[OnEpoch]) -> None:
     """The epoch loop. After a rollback, `progress` points to an earlier place, and the loop goes on from there."""
     config, progress, folder = run.config, run.progress, run.folder
     folder.set_status("running", epoch=progress.epoch)
-    checkpoint(run, periodic=True)
+    run.saver.save_progress()
     folder.writer.wait()  # a disk that cannot take a checkpoint shows now, and no worker is forked in mid-write
     console.say(f"{'Resuming' if folder.saved else 'Training'} in {folder.path}")
     if hint := lines.pretraining_hint(config.weights, config.data, run.recipe.image_count):
         console.notice(hint)
-    with closing(Board(folder.path, progress.epoch, run.world.is_main and not config.evolve)) as board:
+
+    with closing(Board(folder.path, progress.epoch, wanted=folder.keeps_records)) as board:
         while progress.epoch < run.recipe.epochs and not run.best.is_stale(config.patience):
             started = time.perf_counter()
             if not train_epoch(run) or not follow(run, run.guard.review_epoch()):
                 continue
-            run.feed.wait.review(time.perf_counter() - started, progress.data_wait)
+            run.setup.feed.wait.review(time.perf_counter() - started, progress.data_wait)
             row = end_epoch(run)
             board.add(row)
             lines.epoch(row, run.recipe.epochs, is_best=run.best.epoch == row["epoch"])
-            if on_epoch and run.world.is_main:
-                folder.writer.wait()  # it may read the epoch's files
-                on_epoch(dict(row), folder.path)
+            if callbacks and run.world.is_main:
+                folder.writer.wait()  # they may read the epoch's files
+                for callback in callbacks:
+                    callback(dict(row), folder.path)
 
 
 def train_epoch(run: Run) -> bool:
     """Train to the end of the epoch. Returns False if the run is rolled back before that."""
     progress, recipe, guard = run.progress, run.recipe, run.guard
     epoch = recipe.epoch(progress.epoch, progress.class_weights)
-    first = progress.position // recipe.batch_size
-    following = recipe.epoch(epoch.number + 1, progress.class_weights)
+    next_epoch = recipe.epoch(progress.epoch + 1, progress.class_weights)
+    first_batch = progress.position // recipe.batch_size
     stream = run.loader.batches(
-        ((epoch, number) for number in range(first, recipe.batches)),
-        then=((following, number) for number in range(recipe.batches)),
+        ((epoch, number) for number in range(first_batch, recipe.batches)),
+        then=((next_epoch, number) for number in range(recipe.batches)),
     )
+    run.step.loss.progress = epoch.number / max(recipe.epochs - 1, 1)
+
     title = f"Epoch {epoch.number + 1}/{recipe.epochs}"
-    with console.progress(title, recipe.batches, initial=first, unit="batch") as bar:
-        for numbers in recipe.steps(epoch.number, first):
+    with console.progress(title, recipe.batches, initial=first_batch, unit="batch") as bar:
+        for numbers in recipe.steps(epoch.number, first_batch):
             started = time.perf_counter()
             batches = list(itertools.islice(stream, len(numbers)))
             progress.data_wait += time.perf_counter() - started
 
-            run.world.seed(run.config.seed, epoch.number, numbers.start)
+            seed = (run.config.seed, epoch.number, numbers.start)
+            run.world.seed(*seed)
             rates = guard.slowed(recipe.rates(epoch.number, numbers[-1]))
             outcome = run.step(batches, rates, recipe.ema_decay(progress.steps + 1), guard.ceiling)
             progress.count(outcome, recipe.hyp.clip_norm)
             progress.position = numbers.stop * recipe.batch_size
-            if not follow(run, guard.review_step(outcome, batches)):
+            if not follow(run, guard.review_step(outcome, StepInput(batches, seed))):
                 return False
 
             bar.set_postfix_str(lines.losses(progress.mean_losses(list(run.step.loss.weights))), refresh=False)
             bar.update(len(numbers))
-            run.folder.writer.check()
-            reason, is_due = run.world.max(run.stop.reason(), run.folder.checkpoint_is_due)
-            if reason:
-                raise Stopped(reason)
-            if is_due:
-                run.folder.writer.wait()
-                checkpoint(run, periodic=True)
+            between_steps(run)
     return True
+
+
+def between_steps(run: Run) -> None:
+    """Stop or checkpoint if any rank wants to."""
+    run.folder.writer.check()
+    stop_reason, checkpoint_is_due = run.world.max(run.stop.reason(), run.folder.checkpoint_is_due)
+    if stop_reason != 0:
+        raise Stopped(stop_reason)
+    if checkpoint_is_due:
+        run.folder.writer.wait()
+        run.saver.save_progress()
 
 
 def follow(run: Run, advice: Advice) -> bool:
@@ -274,7 +281,7 @@ def follow(run: Run, advice: Advice) -> bool:
     return advice != Advice.ROLL_BACK
 
 
-def end_epoch(run: Run) -> dict[str, float | None]:
+def end_epoch(run: Run) -> results.Row:
     """Validate if it is time to, keep the best weights, and checkpoint. Returns the epoch's row of results."""
     config, progress, recipe, ema = run.config, run.progress, run.recipe, run.state.ema
     epoch, done = progress.epoch, progress.epoch + 1
@@ -283,19 +290,21 @@ def end_epoch(run: Run) -> dict[str, float | None]:
     run.folder.writer.wait()  # for the last epoch's files, so that no more than one epoch's wait in memory
     if is_validated or is_kept:
         run.calibration.estimate(ema.model, run.step.precision)
-        # Statistics that were just estimated are pooled. Of running ones, rank 0's count.
-        run.world.blend(ema.statistics, 1 / run.world.size if recipe.norm_batches else run.world.is_main)
+        if recipe.norm_batches:
+            run.world.blend(ema.statistics, weight=1 / run.world.size)
+        else:  # running statistics were not estimated anew, and rank 0's count
+            run.world.blend(ema.statistics, weight=1 if run.world.is_main else 0)
     metrics = validate(run, ema.model) if is_validated else None
     if metrics and run.best.improve(metrics.fitness, epoch):
         run.folder.save_weights("best.pt", ema.model.describe(), ema.state_dict(), epoch)
     if is_kept:
         run.folder.save_weights(f"epoch{epoch}.pt", ema.model.describe(), ema.state_dict(), epoch)
     if metrics and config.image_weights:
-        progress.class_weights = class_weights(run.box_counts, metrics.average_precision[:, 0].mean(1))
+        progress.class_weights = class_weights(run.setup.feed.box_counts, metrics.average_precision[:, 0].mean(1))
 
     rates = run.guard.slowed(recipe.rates(epoch, recipe.batches - 1))
     row = progress.close_epoch(list(run.step.loss.weights), metrics, rates, run.folder.seconds)
-    checkpoint(run, periodic=True)
+    run.saver.save_progress()
     run.folder.set_status("running", epoch=done)
     return row
 
@@ -314,43 +323,37 @@ def validate(run: Run, model: Detector, timed: bool = False) -> Metrics:
     return metrics
 
 
-def checkpoint(run: Run, periodic: bool = False) -> None:
-    """Write `last.pt` and `results.csv`: behind training if it goes on. A trial of a search writes neither."""
-    if run.config.evolve:
-        return
-    if periodic and run.config.nosave:
-        run.folder.write_results(run.progress.rows)
-    elif run.world.is_main:
-        is_trusted = not run.guard.in_doubt and run.state.is_finite()
-        state = run.state.state_dict() if is_trusted else run.state.snapshot
-        records = state_of({"guard": run.guard.record, "best": run.best})
-        run.folder.save_last(run.state.ema.model.describe(), state | records)
-    if not periodic:
-        run.folder.writer.wait()
-        run.world.barrier()  # no rank may leave, and so have torchrun end the others, while rank 0 writes
-
-
 def finish(run: Run) -> None:
-    """Report on `best.pt` as val.py would, and say what to do next."""
+    """Report on the best weights as val.py would, and say what to do next."""
     config, folder, progress = run.config, run.folder, run.progress
-    if config.nosave:
-        checkpoint(run)
-    if config.evolve:
+    if folder.score_only:
         return
+    if config.nosave:
+        run.saver.save_for_exit()
     reason = f"no better fitness for --patience {config.patience}" if progress.epoch < run.recipe.epochs else ""
-    lines.ending(progress.epoch, folder.seconds, reason, run.best.epoch)
-    metrics = validate(
-        run, restore(run.world.decide(folder.read_best), load_plugin(config.plugin)).to(run.step.device), timed=True
-    )
+    weights_file, saved = run.world.decide(folder.read_best)
+    lines.ending(progress.epoch, folder.seconds, reason, weights_file, saved["epoch"])
+    metrics = validate(run, restore(saved, run.setup.plugin).to(run.step.device), timed=True)
     if run.world.is_main:
         val.write_reports(folder.path, metrics, run.predictor, run.val_loader.maker, pictures=not config.noplots)
         if not config.noplots:
-            plots.results(folder.path / "results.png", progress.rows)
+            plots.results(folder.path / "results.png", results.parse(progress.results))
     if config.nan_to_zero:
         console.say(f"--nan-to-zero has replaced {int(run.world.sum(run.step.zeroed)):,} values in this launch.")
     folder.set_status("finished", reason)
-    images = Path(run.val_loader.maker.store.split.path(0)).parent
-    lines.what_next(folder.best, images, lines.pretraining_hint(config.weights, config.data, run.recipe.image_count))
+
+    val_images = Path(run.val_loader.maker.store.split.path(0)).parent
+    hint = lines.pretraining_hint(config.weights, config.data, run.recipe.image_count)
+    lines.what_next(weights_file, val_images, config.plugin if run.setup.plugin.blocks else "", hint)
+
+
+def model_facts(config: TrainOptions, hyp: Hyp, dataset: Dataset) -> ModelFacts:
+    """What a search needs to know of the model that its trials will build."""
+    model = build_model(config, hyp, dataset, load_plugin(config.plugin))
+    digest = model.architecture_digest()
+    if config.weights:
+        digest.update(files.sha256(Path(config.weights).expanduser()).encode())
+    return ModelFacts(model.head.hyp_group, model.image_size, digest.hexdigest())
 
 
 def run(on_epoch: OnEpoch | None = None, **options: Any) -> Path:

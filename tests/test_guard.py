@@ -1,13 +1,17 @@
 """The divergence guard: skips, verdicts and rollbacks."""
 
+import math
 import re
 from pathlib import Path
 
 import faults
+import numpy as np
 import pytest
+import torch
 from helpers import HEADS, assert_same_run, command, fault, last, on_ranks, rows, status_of, write_tiny_dataset
 
 from boxwright import train
+from boxwright.utils.data.samples.loader import Loader
 from boxwright.utils.errors import Diverged
 from boxwright.utils.training import guard
 
@@ -82,3 +86,68 @@ def test_a_healthy_run_is_never_rolled_back(tiny, cfg, hyp, capsys):
         file.unlink()
     train.run(**tiny | {"data": root, "cfg": cfg, "batch_size": 1, "epochs": 3, "amp": "fp16"}, hyp=hyp)
     assert not re.search("rolling back|is skipped", capsys.readouterr().out)
+
+
+def spoil_batches(monkeypatch, is_spoilt):
+    """Give the network NaN for some batches, however often they are run."""
+    original = Loader.batches
+
+    def batches(self, keys, then=()):
+        keys = list(keys)
+        for key, batch in zip(keys, original(self, keys, then), strict=True):
+            if isinstance(key, tuple) and is_spoilt(key[1]):
+                batch = batch._replace(colour_factors=np.full((len(batch.images), 3), np.nan, np.float32))
+            yield batch
+
+    monkeypatch.setattr(Loader, "batches", batches)
+
+
+@pytest.mark.parametrize("spoilt", [{3}, {2, 3}])
+def test_a_batch_that_is_bad_in_every_epoch_is_the_data_and_the_run_goes_on(tiny, monkeypatch, capsys, spoilt):
+    spoil_batches(monkeypatch, spoilt.__contains__)
+    train.run(**tiny | {"epochs": 8})
+    output = capsys.readouterr().out
+    assert len(re.findall(r"it is the data: check these files\.\n  The batch: \S+train\d+\.jpg", output)) == skipped()
+    assert skipped() == 8 * len(spoilt) and "rolling back" not in output and "learning rate:" not in output
+    assert status_of(RUN)["state"] == "finished"
+
+
+def test_a_run_whose_every_batch_is_bad_ends_without_blaming_the_rate(tiny, monkeypatch):
+    spoil_batches(monkeypatch, lambda _number: True)
+    with pytest.raises(Diverged, match="suspect its data, or if every batch fails, the weights"):
+        train.run(**tiny)
+
+
+def test_the_replay_draws_the_random_numbers_that_the_step_drew(tiny, monkeypatch, capsys):
+    """A layer that fails on one draw in many, as dropout can."""
+    unlucky = []
+
+    def arm(step, number, _batches):
+        def fail_on_the_first_draw(_module, _inputs, output):
+            draw = torch.rand(()).item()
+            unlucky.append(draw)
+            return output * math.nan if draw == unlucky[0] else output
+
+        if number == 2:
+            step.network.model.layers[1].register_forward_hook(fail_on_the_first_draw)
+
+    faults.before_each_step(monkeypatch.setattr, arm)
+    train.run(**tiny)
+    output = capsys.readouterr().out
+    assert "The batch fails again" in output and "hardware" not in output and skipped() == 1
+
+
+def test_a_fault_of_the_compiled_network_is_not_the_hardware(tiny, monkeypatch, capsys):
+    def faulty_compiler(function, **_):
+        if not isinstance(function, torch.nn.Module):
+            return function
+        return lambda *arguments: [output * (math.nan if broken else 1) for output in function(*arguments)]
+
+    broken = []
+    monkeypatch.setattr(torch, "compile", faulty_compiler)
+    faults.before_each_step(
+        monkeypatch.setattr, lambda _step, number, _: broken.append(1) if number == 1 else broken.clear()
+    )
+    train.run(**tiny, compile=True)
+    output = capsys.readouterr().out
+    assert "is fine in plain eager mode, so drop --compile" in output and "hardware" not in output

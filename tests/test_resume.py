@@ -31,6 +31,7 @@ from boxwright import models, train
 from boxwright.utils.errors import Failure, InputError, Interrupted
 from boxwright.utils.evaluation.metrics import Scorer
 from boxwright.utils.options.train import TrainOptions
+from boxwright.utils.run.hyps import load_hyp
 from boxwright.utils.training import checkpoint
 
 RUN = Path("runs/train/exp")

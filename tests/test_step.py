@@ -174,7 +174,7 @@ def test_one_epoch_is_a_sensible_run_under_our_recipe():
     recipe = Recipe(load_hyp(TrainOptions())[0], 1, 8, 400)
     rates = [recipe.rates(0, batch).weights for batch in range(50)]
     assert min(rates) > 0 and max(rates) > 0.7 * recipe.hyp.lr0 > 5 * rates[-1]
-    assert recipe.ema_decay(50) < 0.9
+    assert recipe.ema_decay(50) == pytest.approx(1 - 1 / 2.5, abs=0.001)  # a twentieth of the run is averaged
 
 
 def test_the_memory_probe_scales_and_leaves_the_statistics_alone():

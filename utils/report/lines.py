@@ -39,20 +39,23 @@ def epoch(row: Mapping[str, float | None], epochs: int, is_best: bool) -> None:
         if key.startswith("train/")
     }
     parts = [f"Epoch {done:>{len(str(epochs))}}/{epochs}", losses(terms)]
-    if any(value is not None for key, value in row.items() if key.startswith("val/")):
-        parts.append(
-            f"mAP50 {number(row['metrics/mAP_0.5'])}  mAP50-95 "
-            f"{number(row['metrics/mAP_0.5:0.95'])}{'*' if is_best else ' '}"
-        )
-    parts.append(f"{console.duration(seconds)}, {console.duration(seconds / done * (epochs - done))} left")
+    was_validated = any(value is not None for key, value in row.items() if key.startswith("val/"))
+    if was_validated:
+        map50, map50_95 = number(row["metrics/mAP_0.5"]), number(row["metrics/mAP_0.5:0.95"])
+        parts.append(f"mAP50 {map50}  mAP50-95 {map50_95}{'*' if is_best else ' '}")
+    seconds_left = seconds / done * (epochs - done)
+    parts.append(f"{console.duration(seconds)}, {console.duration(seconds_left)} left")
     if row["skipped_steps"]:
         parts.append(f"{console.count(int(row['skipped_steps']), 'step')} skipped")
     console.say("  ".join(parts))
 
 
-def ending(epochs: int, seconds: float, reason: str, best_epoch: int) -> None:
+def ending(epochs: int, seconds: float, reason: str, weights: Path, weights_epoch: int) -> None:
     length = f"{console.count(epochs, 'epoch')} in {console.duration(seconds)}"
-    console.say(f"{length}{reason and ', ended by ' + reason}. The best was epoch {best_epoch + 1}:")
+    if reason:
+        length += f", ended by {reason}"
+    which = "The best was" if weights.stem == "best" else f"{weights.name} is"
+    console.say(f"{length}. {which} epoch {weights_epoch + 1}:")
 
 
 def pretraining_hint(weights: str, data: str, image_count: int) -> str:
@@ -60,6 +63,9 @@ def pretraining_hint(weights: str, data: str, image_count: int) -> str:
     return "on a dataset this small, --weights yolov8n.pt would do better" if would_help else ""
 
 
-def what_next(weights: Path, images: Path, hint: str) -> None:
+def what_next(weights: Path, images: Path, plugin: str, hint: str) -> None:
     command = f"{console.command('detect')} --weights {console.quote(weights)} --source {console.quote(images)}"
-    console.say(f"The weights are {weights}{hint and f' ({hint})'}. Try them with: {command}")
+    if plugin:
+        command += f" --plugin {console.quote(plugin)}"
+    aside = f" ({hint})" if hint else ""
+    console.say(f"The weights are {weights}{aside}. Try them with: {command}")

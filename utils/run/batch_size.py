@@ -76,7 +76,8 @@ def fitting_images(model: nn.Module, device: torch.device, precision: str, side:
             storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
             return tensor.detach()
 
-        images = torch.zeros(count, 3, _PROBE_SIDE, _PROBE_SIDE, device=device).to(memory_format=torch.channels_last)
+        images = torch.zeros(count, 3, _PROBE_SIDE, _PROBE_SIDE, device=device)
+        images = images.to(memory_format=hardware.memory_format(device))
         with (
             norms.untouched(model),
             torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor),

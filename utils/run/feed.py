@@ -12,9 +12,11 @@ from boxwright.utils.data.samples import image_cache
 from boxwright.utils.data.samples.batches import VALIDATION_MARGIN, TrainingBatches, ValidationBatches
 from boxwright.utils.data.samples.image_cache import ImageStore
 from boxwright.utils.data.samples.loader import Loader, fit_workers
+from boxwright.utils.data.samples.plugin_augment import PluginAugment
 from boxwright.utils.data.samples.sampler import Sampler
 from boxwright.utils.images import Letterbox
 from boxwright.utils.options.train import TrainOptions
+from boxwright.utils.plugin import Plugin
 from boxwright.utils.report import drawing, plots, tables
 from boxwright.utils.run import resume
 from boxwright.utils.run.folder import RunFolder
@@ -30,26 +32,28 @@ _RECENT_IMAGES_MEMORY = 0.25  # of what is available, for the partners of uncach
 _KEPT_VAL_BYTES, _KEPT_VAL_SHARE = 1 << 30, 0.05
 
 
-def open_dataset(config: TrainOptions, world: World, saved: dict[str, Any] | None = None) -> Dataset:
+def open_dataset(
+    config: TrainOptions, world: World, saved: dict[str, Any] | None = None, score_only: bool = False
+) -> Dataset:
     """The dataset of a run. With --check, one that training would refuse is opened too, so that it can be shown."""
-    also = () if config.evolve else ("test",)
+    optional = () if score_only else ("test",)
     trust = config.trust_index or world.local_rank > 0  # the node's first rank has just checked the files
     dataset = world.in_turn(
-        lambda: load_dataset(config.data, NEEDED, also=also, single_class=config.single_cls, trust_index=trust)
+        lambda: load_dataset(config.data, NEEDED, also=optional, single_class=config.single_cls, trust_index=trust)
     )
-    if not config.check or not dataset.splits["train"].index.boxes.size or not len(dataset.splits["val"]):
+    can_be_shown = dataset.splits["train"].index.boxes.size > 0 and len(dataset.splits["val"]) > 0
+    if not (config.check and can_be_shown):
         dataset.check(NEEDED, config.skip_bad)
     if saved:
         resume.check_classes(saved, dataset)
-    shortened = {
-        name: dataset.splits[name].fraction(config.fraction) for name in (NEEDED if config.evolve else ["train"])
-    }
-    dataset = dataclasses.replace(dataset, splits=dataset.splits | shortened)
-    world.require_same([dataset.names, *(dataset.splits[name].fingerprint for name in NEEDED)], "the dataset")
+    shortened = NEEDED if score_only else ("train",)
+    splits = dataset.splits | {name: dataset.splits[name].fraction(config.fraction) for name in shortened}
+    dataset = dataclasses.replace(dataset, splits=splits)
+    world.require_same([dataset.names, *(splits[name].fingerprint for name in NEEDED)], "the dataset")
     return dataset
 
 
-def survey(dataset: Dataset, config: TrainOptions, folder: RunFolder) -> dict[str, Any]:
+def describe_dataset(dataset: Dataset, config: TrainOptions, folder: RunFolder) -> dict[str, Any]:
     """Show the dataset's statistics, and write them to `dataset.json`."""
 
     def on_main() -> dict[str, Any]:
@@ -85,11 +89,8 @@ def cache_images(dataset: Dataset, config: TrainOptions, world: World) -> tuple[
     """The stores of train and val, and where they are cached."""
     assert config.imgsz is not None
     train, val = (ImageStore(dataset.splits[name], config.imgsz) for name in NEEDED)
-    return (
-        train,
-        val,
-        world.in_turn(lambda: image_cache.cache_images([train, val], "off" if config.check else config.cache)),
-    )
+    request = "off" if config.check else config.cache
+    return train, val, world.in_turn(lambda: image_cache.cache_images([train, val], request))
 
 
 class Feed:
@@ -98,22 +99,27 @@ class Feed:
     def __init__(
         self,
         dataset: Dataset,
+        statistics: dict[str, Any],
         config: TrainOptions,
         recipe: Recipe,
         stride: int,
+        plugin: Plugin,
         world: World,
         device: torch.device,
     ) -> None:
         self.dataset, self.recipe, self.device = dataset, recipe, device
-        store, self.val_store, self.cache = cache_images(dataset, config, world)
+        self._boxes_by_class: dict[str, int] = statistics["splits"]["train"]["boxes_per_class"]
+        store, val_store, self.cache = cache_images(dataset, config, world)
         side = store.long_side
-        self.letterbox = Letterbox((side, side), stride, VALIDATION_MARGIN)
         sampler = Sampler(
             store.split, config.seed, recipe.batch_size, side, stride, rect=config.rect, multi_scale=config.multi_scale
         )
         memory = int(hardware.available_memory() * _RECENT_IMAGES_MEMORY / world.local_size)
-        self.batches = TrainingBatches(store, sampler, recipe.hyp, world, memory)
-        self.val_batches = ValidationBatches(self.val_store, self.letterbox, 2 * len(self.batches.slots))
+        own_augment = PluginAugment(plugin, len(dataset.names)) if plugin.augment else None
+        self.batches = TrainingBatches(store, sampler, recipe.hyp, world, memory, own_augment)
+
+        letterbox = Letterbox((side, side), stride, VALIDATION_MARGIN)
+        self.val_batches = ValidationBatches(val_store, letterbox, 2 * len(self.batches.slots))
         room = min(_KEPT_VAL_BYTES, _KEPT_VAL_SHARE * hardware.free_memory(device, world.local_size))
         self.keeps_val = self.val_batches.byte_count / world.size <= room
 
@@ -125,6 +131,11 @@ class Feed:
         remedy = waiting_remedy(config.cache, self.cache, self.workers, wanted, usual)
         self.wait = DataWait(device, remedy)
 
+    @property
+    def box_counts(self) -> list[int]:
+        """Of each class, in train."""
+        return list(self._boxes_by_class.values())
+
     def training(self) -> Loader[TrainingBatches]:
         return Loader(self.batches, self.workers, self.device)
 
@@ -132,10 +143,10 @@ class Feed:
         workers = min(self.workers, len(self.val_batches))
         return Loader(self.val_batches, workers, self.device, keep=self.keeps_val)
 
-    def draw(self, folder: Path, summary: dict[str, Any]) -> None:
+    def draw(self, folder: Path) -> None:
         """The pictures that show whether the labels were read as meant."""
         names, store = self.dataset.names, self.batches.store
-        plots.labels(folder / "labels.jpg", store.split, summary["splits"]["train"]["boxes_per_class"], store.long_side)
+        plots.labels(folder / "labels.jpg", store.split, self._boxes_by_class, store.long_side)
         for number in range(min(_BATCH_PICTURES, self.recipe.batches)):
             drawing.write_batch(folder / f"train_batch{number}.jpg", self.batches[self.recipe.epoch(0), number], names)
         drawing.write_turned(folder / "turned", self.dataset)

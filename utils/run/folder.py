@@ -2,10 +2,11 @@
 
 import dataclasses
 import functools
+import json
 import platform
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec
 
@@ -17,15 +18,14 @@ from boxwright.utils.errors import Failure, InputError
 from boxwright.utils.options import fields
 from boxwright.utils.options.hyp import Hyp, as_options, write_hyp
 from boxwright.utils.options.train import TrainOptions
-from boxwright.utils.report import tables
 from boxwright.utils.run import resume
 from boxwright.utils.run.writer import BackgroundWriter
 from boxwright.utils.system import console, files, hardware
 from boxwright.utils.system.dist import World
 from boxwright.utils.training import checkpoint
-from boxwright.utils.training.progress import Row
 
 P = ParamSpec("P")
+_SHORT_REASON = 400  # characters
 _LOCK_WAIT_SECONDS = 3  # for the workers of a killed run to notice
 
 
@@ -39,8 +39,12 @@ def _on_main(method: Callable[Concatenate["RunFolder", P], None]) -> Callable[Co
 
 
 class RunFolder:
-    def __init__(self, path: Path, world: World, saved: dict[str, Any] | None) -> None:
-        self.path, self.world, self.saved = path, world, saved
+    def __init__(self, path: Path, world: World, saved: dict[str, Any] | None, plugin: str, score_only: bool) -> None:
+        self.path, self.world, self.score_only = path, world, score_only
+        self.saved = saved  # the checkpoint that is resumed
+        self.rescue: Callable[[], dict[str, Any]] | None = None  # gives a checkpoint without asking the other ranks
+        self._plugin = plugin
+        self._saved_steps = 0
         self.best, self.last = path / "weights" / "best.pt", path / "weights" / "last.pt"
         self.started = False
         self.epoch = 0  # epochs done, as of the last status
@@ -56,26 +60,34 @@ class RunFolder:
         return time.monotonic() - self._began
 
     @property
+    def keeps_records(self) -> bool:
+        """Whether this rank writes `last.pt`, `results.csv` and TensorBoard's events."""
+        return self.world.is_main and not self.score_only
+
+    @property
     def checkpoint_is_due(self) -> bool:
-        return self.world.is_main and time.monotonic() - self._saved_at >= self._period
+        return self.keeps_records and time.monotonic() - self._saved_at >= self._period
 
     @property
     def resume_command(self) -> str:
-        launch = (
-            f"torchrun --nproc_per_node {self.world.local_size} {console.command('train', module=True)}"
-            if self.world.size > 1
-            else console.command("train")
-        )
-        return f"{launch} --resume {console.quote(self.path)}"
+        launch = console.command("train")
+        if self.world.size > 1:
+            launch = f"torchrun --nproc_per_node {self.world.local_size} {console.command('train', module=True)}"
+        plugin = f" --plugin {console.quote(self._plugin)}" if self._plugin else ""
+        return f"{launch}{plugin} --resume {console.quote(self.path)}"
 
     def saved_state(self) -> dict[str, Any]:
         """The parts' states in the checkpoint that is resumed. The average is stored once, as its `model`."""
         assert self.saved is not None
         return {**self.saved["training"]["state"], "ema": self.saved["model"]}
 
-    def read_best(self) -> dict[str, Any]:
+    def read_best(self) -> tuple[Path, dict[str, Any]]:
+        """The file that the run's report is about, and its content."""
         self.writer.wait()
-        return checkpoint.load(self.best if self.best.exists() else self.last)
+        if self.best.exists():
+            return self.best, checkpoint.load(self.best)
+        console.warn(f"{self.best} is gone, so the report is for {self.last.name}.")
+        return self.last, checkpoint.load(self.last)
 
     @_on_main
     def describe(
@@ -84,7 +96,7 @@ class RunFolder:
         hyp: Hyp,
         choices: dict[str, Any],
         derived: dict[str, str],
-        circumstances: dict[str, Any],
+        environment: dict[str, Any],
         devices: list[torch.device],
     ) -> None:
         """Write what the run is. `choices` are the automatic options as resolved, which a resume makes anew."""
@@ -96,7 +108,7 @@ class RunFolder:
         self._setup = {
             "options": stored,
             "hyp": dataclasses.asdict(hyp),
-            "circumstances": circumstances,
+            "environment": environment,
             "weights_sha256": weights_sha256,
         }
         # With the whole hyp inside, this one file repeats the run.
@@ -104,8 +116,8 @@ class RunFolder:
         files.write_yaml(self.path / "opt.yaml", everything, "Repeat this run with: --options opt.yaml")
         table = "".join(f"\n  {key}: {value}" for key, value in derived.items())
         write_hyp(self.path / "hyp.yaml", hyp, f"Derived from the values below:{table}")
-        environment = _environment(devices, self.world) | {"weights_sha256": weights_sha256}
-        files.write_json(self.path / "environment.json", environment)
+        machine = _describe_machine(devices, self.world)
+        files.write_json(self.path / "environment.json", machine | {"weights_sha256": weights_sha256})
 
     @_on_main
     def set_status(self, state: str, reason: str = "", epoch: int | None = None) -> None:
@@ -115,7 +127,13 @@ class RunFolder:
         self.writer.submit(functools.partial(self._write_status, state, self.epoch, reason))
 
     def _write_status(self, state: str, epoch: int, reason: str) -> None:
-        files.write_json(self.path / "status.json", {"state": state, "epoch": epoch, "reason": reason})
+        path, status = self.path / "status.json", {"state": state, "epoch": epoch, "reason": reason}
+        try:
+            files.write_json(path, status)
+        except Failure:  # a full disk takes no new file, but the old one has room left in its block
+            with path.open("r+", encoding="ascii") as file:
+                json.dump(status | {"reason": reason[:_SHORT_REASON]}, file)
+                file.truncate()
 
     @_on_main
     def save_weights(self, name: str, description: dict[str, Any], weights: dict[str, Any], epoch: int) -> None:
@@ -124,42 +142,65 @@ class RunFolder:
     def _save(self, path: Path, content: dict[str, Any]) -> None:
         self.writer.submit(functools.partial(checkpoint.save, path, checkpoint.host_copy(content)))
 
-    @_on_main
-    def save_last(self, description: dict[str, Any], state: dict[str, Any]) -> None:
-        """Write `last.pt`, and then the rows that it holds, so that `results.csv` is never ahead of it."""
+    def checkpoint_content(self, description: dict[str, Any], state: dict[str, Any]) -> dict[str, Any]:
+        """What `last.pt` holds. The average is stored once, as the `model` that every weights file has."""
         training = {
             **self._setup,
             "seconds": self.seconds,
             "state": {name: part for name, part in state.items() if name != "ema"},
         }
-        self.epoch = state["progress"]["epoch"]
-        self._save(self.last, {**description, "epoch": self.epoch - 1, "model": state["ema"], "training": training})
-        self.write_results(state["progress"]["rows"])
+        return {**description, "epoch": state["progress"]["epoch"] - 1, "model": state["ema"], "training": training}
 
-    @_on_main
-    def write_results(self, rows: list[Row]) -> None:
-        self._saved_at = time.monotonic()
-        self.writer.submit(functools.partial(self._write_results, list(rows)))
+    def save_last(self, content: dict[str, Any]) -> None:
+        """Write `last.pt`, and then the rows that it holds, so that `results.csv` is never ahead of it."""
+        progress = _progress_in(content)
+        self.epoch, self._saved_steps = progress["epoch"], progress["steps"]
+        self._save(self.last, content)
+        self.write_results(progress["results"])
 
-    def _write_results(self, rows: list[Row]) -> None:
-        if rows:
-            tables.refresh_csv(self.path / "results.csv", list(rows[0]), (row.values() for row in rows))
+    def write_results(self, table: str) -> None:
+        if self.keeps_records:
+            self._saved_at = time.monotonic()
+            self.writer.submit(functools.partial(self._write_results, table))
+
+    def _write_results(self, table: str) -> None:
+        if table:
+            files.write_text(self.path / "results.csv", table)
         else:
             (self.path / "results.csv").unlink(missing_ok=True)
 
     def _fail(self, failure: Failure) -> None:
         """A command that is refused at its start leaves no empty folder, and does not touch a run that was there."""
-        if not self.world.is_main or (not self.started and (self.saved or (self.path / "status.json").exists())):
+        holds_another_launch = not self.started and (self.saved or (self.path / "status.json").exists())
+        if not self.world.is_main or holds_another_launch:
             return
+        contents = list(self.path.iterdir())
+        is_empty = all(path.name in (".lock", ".boxwright") for path in contents)
         # torchrun hides the exit status, so there even a refusal needs its status.json.
-        if self.world.size == 1 and {path.name for path in self.path.iterdir()} <= {".lock"}:
-            (self.path / ".lock").unlink(missing_ok=True)
+        if is_empty and self.world.size == 1:
+            for path in contents:
+                path.unlink()
             self.path.rmdir()
-        else:
-            self._write_status(failure.state, self.epoch, str(failure))
+            return
+        with suppress(Failure):
+            self._save_rescued()
+        self._write_status(failure.state, self.epoch, str(failure))
+
+    def _save_rescued(self) -> None:
+        """Keep what was learnt since the last checkpoint, as far as it is known to be healthy."""
+        if self.rescue is None or not self.keeps_records:
+            return
+        content = self.rescue()
+        if _progress_in(content)["steps"] > self._saved_steps:
+            checkpoint.save(self.last, content)
 
 
-def _environment(devices: list[torch.device], world: World) -> dict[str, Any]:
+def _progress_in(content: dict[str, Any]) -> dict[str, Any]:
+    progress: dict[str, Any] = content["training"]["state"]["progress"]
+    return progress
+
+
+def _describe_machine(devices: list[torch.device], world: World) -> dict[str, Any]:
     return {
         "versions": {
             "boxwright": files.version(),
@@ -177,30 +218,28 @@ def _environment(devices: list[torch.device], world: World) -> dict[str, Any]:
 
 
 @contextmanager
-def open_run(config: TrainOptions, world: World) -> Iterator[RunFolder]:
+def open_run(config: TrainOptions, world: World, score_only: bool = False) -> Iterator[RunFolder]:
     """Create or reopen a run's folder and lock it. Rank 0 sends the others the checkpoint, which they may not see."""
-    with ExitStack() as stack:
-
-        def take() -> tuple[Path, dict[str, Any] | None]:
-            path = (
-                Path(config.resume)
-                if config.resume
-                else files.output_folder(config.runs_folder, config.name, config.exist_ok)
-            )
-            try:
-                stack.enter_context(files.locked(path / ".lock", _LOCK_WAIT_SECONDS))
-            except TimeoutError:
-                raise InputError(
-                    "another command is using this run", "Wait for it or stop it, or give another --name.", path
-                ) from None
-            for folder in (path, path / "weights"):
-                files.sweep(folder)
-            return path, checkpoint.load(path / "weights" / "last.pt") if config.resume else None
-
-        path, saved = world.decide(take)
-        run = RunFolder(path, world, saved)
+    with ExitStack() as locks:
+        path, saved = world.decide(lambda: _take_folder(config, locks))
+        run = RunFolder(path, world, saved, config.plugin, score_only)
         world.on_failure.append(run._fail)
         with closing(run.writer):  # an exit of any kind waits for what is being written
             yield run
             run.writer.wait()
         world.on_failure.remove(run._fail)
+
+
+def _take_folder(config: TrainOptions, locks: ExitStack) -> tuple[Path, dict[str, Any] | None]:
+    """The run's folder, which stays locked until `locks` closes, and the checkpoint that is resumed."""
+    path = (
+        Path(config.resume) if config.resume else files.output_folder(config.runs_folder, config.name, config.exist_ok)
+    )
+    try:
+        locks.enter_context(files.locked(path / ".lock", _LOCK_WAIT_SECONDS))
+    except TimeoutError:
+        remedy = "Wait for it or stop it, or give another --name."
+        raise InputError("another command is using this run", remedy, path) from None
+    for folder in (path, path / "weights"):
+        files.sweep(folder)
+    return path, checkpoint.load(path / "weights" / "last.pt") if config.resume else None

@@ -5,14 +5,16 @@ import os
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from boxwright.utils.data.dataset import Dataset
 from boxwright.utils.data.sources.demo import EPOCHS, IMAGE_SIZE
 from boxwright.utils.data.sources.spec import DEMO, find_dataset
-from boxwright.utils.data.split import Split
 from boxwright.utils.errors import InputError, blame
 from boxwright.utils.options.fields import describe, flag, parse
 from boxwright.utils.options.hyp import Hyp
 from boxwright.utils.options.train import TrainOptions
+from boxwright.utils.plugin import Plugin
 from boxwright.utils.run.hyps import load_hyp
 from boxwright.utils.system import console, files, text
 from boxwright.utils.system.dist import World
@@ -23,8 +25,9 @@ from boxwright.utils.training.recipe import Recipe
 OPTIONS_FORMAT = 1
 DEFAULT_IMAGE_SIZE, DEFAULT_EPOCHS = 640, 100
 OF_ONE_LAUNCH = ("resume", "exist_ok", "time", "options", "check")
-_PATHS = ("data", "weights", "cfg", "search_space")
+_PATHS = ("data", "weights", "cfg", "search_space", "plugin")
 _HYP_KEYS = ("hyp", "set", "optimizer", "label_smoothing")
+_CHANGE_ROUNDING = ("batch_size", "amp", "sync_bn", "device", "compile", "graphs")
 _NEW_RUN = "To train on from these weights in a new run, give its weights/last.pt as --weights."
 
 
@@ -37,15 +40,12 @@ def given_options(flags: dict[str, Any]) -> dict[str, Any]:
     content = text.read_yaml(path)
     with blame(path):
         files.check_format(content.pop("format", OPTIONS_FORMAT), OPTIONS_FORMAT)
-    given = {
-        key: value for key, value in parse(TrainOptions, content, path).items() if key not in ("resume", "exist_ok")
-    } | given
+    in_file = parse(TrainOptions, content, path)
+    _require_plugin(in_file.get("plugin", ""), given, path)
+    given = {key: value for key, value in in_file.items() if key not in ("resume", "exist_ok")} | given
     config = TrainOptions(**given)
-    if (
-        path.name == "opt.yaml"
-        and (config.exist_ok or config.resume)
-        and path.resolve().parent == config.folder.resolve()
-    ):
+    is_own_folder = path.name == "opt.yaml" and path.resolve().parent == config.folder.resolve()
+    if is_own_folder and (config.exist_ok or config.resume):
         raise InputError(
             "--options repeats a run, and must not write into it",
             "Give another --name, or drop --exist-ok and --resume.",
@@ -73,21 +73,12 @@ def find_run(given: dict[str, Any], marker: str) -> Path | None:
     if config.resume == "auto":
         return config.folder if (config.folder / marker).exists() else None
     if config.resume.lower() in ("latest", "true"):
-        project = Path(config.runs_folder).expanduser()
-        found = [
-            file
-            for file in ([config.folder / marker] if "name" in given else project.glob(f"**/{marker}"))
-            if file.exists()
-        ]
-        if not found:
-            raise InputError(
-                f"there is no run to resume in {config.folder if 'name' in given else project}",
-                "Name its folder: --resume PATH.",
-            )
-        return max(found, key=os.path.getmtime).parents[marker.count("/")]
+        if "name" in given:
+            return _newest_run(config.folder, marker, pattern=marker)
+        return _newest_run(Path(config.runs_folder).expanduser(), marker, pattern=f"**/{marker}")
     path = Path(config.resume).expanduser()
     is_marker = path.is_file() and path.absolute().match(marker)
-    folder = path.absolute().parents[marker.count("/")] if is_marker else path
+    folder = _folder_of(path.absolute(), marker) if is_marker else path
     if not (folder / marker).is_file():
         raise InputError(
             f"this is neither a run's {marker} nor a folder that has one",
@@ -106,6 +97,17 @@ def find_run(given: dict[str, Any], marker: str) -> Path | None:
     return folder
 
 
+def _newest_run(place: Path, marker: str, pattern: str) -> Path:
+    found = list(place.glob(pattern))
+    if not found:
+        raise InputError(f"there is no run to resume in {place}", "Name its folder: --resume PATH.")
+    return _folder_of(max(found, key=os.path.getmtime), marker)
+
+
+def _folder_of(file: Path, marker: str) -> Path:
+    return file.parents[len(Path(marker).parts) - 1]
+
+
 def resolve(given: dict[str, Any]) -> TrainOptions:
     """The options of the run. Where it is resumed, `resume` is its folder."""
     if given.get("search_space"):
@@ -119,8 +121,9 @@ def resolve(given: dict[str, Any]) -> TrainOptions:
     if "training" not in saved:
         raise InputError("it holds weights only", _NEW_RUN, folder / "weights" / "last.pt")
     before = TrainOptions(**saved["training"]["options"])
-    if 0 <= saved["image_size"] - (given.get("imgsz") or 0) < saved["stride"]:
-        given = given | {"imgsz": before.imgsz}  # it was rounded up then, too
+    rounds_up_alike = 0 <= saved["image_size"] - (given.get("imgsz") or 0) < saved["stride"]
+    if rounds_up_alike:
+        given = given | {"imgsz": before.imgsz}
     if given.get("batch_size") == -1:
         given = given | {"batch_size": before.batch_size}
     return changed(before, Hyp(**saved["training"]["hyp"]), given | {"resume": str(folder)}, folder)
@@ -130,25 +133,36 @@ def changed(
     before: TrainOptions, hyp: Hyp, given: dict[str, Any], folder: Path, also_fixed: tuple[str, ...] = ()
 ) -> TrainOptions:
     """A saved run's options with the given ones applied. Those that would make it another run are refused."""
+    _require_plugin(before.plugin, given, folder)
     given = {key: _absolute(value) if key in _PATHS else value for key, value in given.items() if value is not None}
-    if choices := {key: given.pop(key) for key in _HYP_KEYS if key in given}:
-        base = before
-        if not choices.get("hyp"):  # the other choices then act on the saved recipe
-            base, choices["hyp"] = dataclasses.replace(before, set=()), dataclasses.asdict(hyp)
-        with console.muted():
-            wanted = dataclasses.asdict(load_hyp(dataclasses.replace(base, **choices))[0])
-        if differing := [key for key, value in dataclasses.asdict(hyp).items() if wanted[key] != value]:
-            raise InputError(f"a resume cannot change {console.listing(differing)}", _NEW_RUN, folder)
+    if hyp_choices := {key: given.pop(key) for key in _HYP_KEYS if key in given}:
+        _require_same_hyp(before, hyp, hyp_choices, folder)
     for name, (_, _, about) in describe(TrainOptions).items():
-        old = getattr(before, name)
-        new = given.get(name, old)
-        same = new == old or (name in _PATHS and os.path.abspath(new) == old)  # the file may be gone by now
-        if (about.fixed or name in also_fixed) and not same:
-            raise InputError(
-                f"a resume cannot change {flag(name)}, which was {old!r}", f"Drop the flag. {_NEW_RUN}", folder
-            )
+        if name in given and (about.fixed or name in also_fixed):
+            old, new = getattr(before, name), given.pop(name)
+            # A file may have been fetched since, or be gone, and is then spelt with or without its folder.
+            is_same_file = name in _PATHS and old and new and os.path.abspath(new) == os.path.abspath(old)
+            if new != old and not is_same_file:
+                cause = f"a resume cannot change {flag(name)}, which was {old!r}"
+                raise InputError(cause, f"Drop the flag. {_NEW_RUN}", folder)
     given.update(project=str(folder.parent), name=folder.name)
     return dataclasses.replace(before, **given)
+
+
+def _require_same_hyp(before: TrainOptions, hyp: Hyp, choices: dict[str, Any], folder: Path) -> None:
+    if not choices.get("hyp"):  # the other choices then act on the saved recipe
+        choices = {"set": ()} | choices | {"hyp": dataclasses.asdict(hyp)}
+    with console.muted():
+        wanted, _ = load_hyp(dataclasses.replace(before, **choices))
+    if differing := [key for key, value in dataclasses.asdict(hyp).items() if getattr(wanted, key) != value]:
+        raise InputError(f"a resume cannot change {console.listing(differing)}", _NEW_RUN, folder)
+
+
+def _require_plugin(needed: str, given: dict[str, Any], place: Path) -> None:
+    """A stored file never causes code to run: the user must name the plugin again."""
+    if needed and not given.get("plugin"):
+        remedy = f"If you trust that file, add: --plugin {console.quote(needed)}"
+        raise InputError(f"it needs the plugin {Path(needed).name}, which is code", remedy, place)
 
 
 def check_classes(saved: dict[str, Any], dataset: Dataset) -> None:
@@ -160,16 +174,22 @@ def check_classes(saved: dict[str, Any], dataset: Dataset) -> None:
         raise InputError(cause, _NEW_RUN, dataset.spec.file)
 
 
-def circumstances(train: Split, val: Split, world: World, threads: int) -> dict[str, Any]:
+def environment(dataset: Dataset, world: World, plugin: Plugin) -> dict[str, Any]:
     """What a resume compares, to say whether it is exact."""
-    return {"train": train.fingerprint, "val": val.fingerprint, "world size": world.size, "thread count": threads}
+    return {
+        "train": dataset.splits["train"].fingerprint,
+        "val": dataset.splits["val"].fingerprint,
+        "world size": world.size,
+        "thread count": torch.get_num_threads(),
+        "the plugin's code": files.sha256(plugin.path) if plugin.augment or plugin.blocks else None,
+    }
 
 
 def adapt(
     training: dict[str, Any], now: dict[str, Any], recipe: Recipe, config: TrainOptions, progress: Progress, best: Best
 ) -> None:
     """Fit a restored state to what has changed since, and say how the rest of the run will differ."""
-    before, then = TrainOptions(**training["options"]), training["circumstances"]
+    before, then = TrainOptions(**training["options"]), training["environment"]
     epoch = progress.epoch
     if then["train"] != now["train"]:
         console.warn(
@@ -182,29 +202,25 @@ def adapt(
             "and best.pt is chosen anew."
         )
         best.fitness = None
-    differing = [key for key in ("world size", "thread count") if then[key] != now[key]]
-    differing += [
-        flag(key)
-        for key in ("batch_size", "amp", "sync_bn", "device", "compile", "graphs")
-        if getattr(before, key) != getattr(config, key)
-    ]
+    differing = [key for key in now if key not in ("train", "val") and then.get(key) != now[key]]
+    differing += [flag(key) for key in _CHANGE_ROUNDING if getattr(before, key) != getattr(config, key)]
     if differing:
         console.notice(f"changed: {', '.join(differing)}. The run goes on, but not bit for bit as it would have.")
-    if recipe.epochs < (begun := epoch + (progress.position > 0)):
+    begun = epoch + 1 if progress.position > 0 else epoch
+    if recipe.epochs < begun:
         raise InputError(f"--epochs {recipe.epochs} is less than the {begun} that were begun", f"Give {begun} or more.")
     if before.epochs and before.epochs != recipe.epochs:
-        old, new = (
-            plan.rates(epoch, 0).weights for plan in (dataclasses.replace(recipe, epochs=before.epochs), recipe)
-        )
-        mosaic = (
-            f"runs until epoch {recipe.mosaic_epochs}"
-            if recipe.hyp.mosaic and epoch < recipe.mosaic_epochs
-            else "stays off"
-        )
-        console.notice(
-            f"the schedule now spans {recipe.epochs} epochs: the learning rate goes from {old:.3g} to {new:.3g}, "
-            f"and mosaic {mosaic}. best.pt is kept until it is beaten."
-        )
+        _notice_new_schedule(dataclasses.replace(recipe, epochs=before.epochs), recipe, epoch)
+
+
+def _notice_new_schedule(old: Recipe, new: Recipe, epoch: int) -> None:
+    has_mosaic = new.hyp.mosaic and epoch < new.mosaic_epochs
+    mosaic = f"runs until epoch {new.mosaic_epochs}" if has_mosaic else "stays off"
+    rates = f"from {old.rates(epoch, 0).weights:.3g} to {new.rates(epoch, 0).weights:.3g}"
+    console.notice(
+        f"the schedule now spans {new.epochs} epochs: the learning rate goes {rates}, "
+        f"and mosaic {mosaic}. best.pt is kept until it is beaten."
+    )
 
 
 def _absolute(name: str) -> str:

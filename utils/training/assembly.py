@@ -26,4 +26,5 @@ def build_step(
     state = TrainingState(model, Ema(model, optimizer), optimizer, Scaler(precision))
     network = build_network(model, loss, execution, replayed=choice.enabled)
     graphs = Graphs(execution.devices[0], world, choice.enabled, choice.required)
-    return state, Step(network, optimizer, state.ema, state.scaler, graphs, recipe.hyp.clip_norm)
+    is_optimised = execution.compile or choice.enabled
+    return state, Step(network, optimizer, state.ema, state.scaler, graphs, recipe.hyp.clip_norm, is_optimised)

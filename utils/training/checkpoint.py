@@ -1,6 +1,7 @@
 """Checkpoints: the union of the parts' plain states, written so that a crash leaves the last one whole."""
 
 import copy
+import functools
 import io
 import zipfile
 import zlib
@@ -14,6 +15,8 @@ from torch import Tensor
 
 from boxwright.utils.errors import InputError, blame
 from boxwright.utils.system import files
+from boxwright.utils.system.signatures import what_it_is
+from boxwright.utils.training import results
 from boxwright.utils.training.scaler import LOWEST_SCALE
 
 FORMAT = 2
@@ -79,21 +82,32 @@ def verify(path: Path) -> None:
 
 
 def load(path: Path) -> dict[str, Any]:
-    remedy = "To train on from its weights in a new run, give it as --weights."
     with blame(path):
+        verify(path)
         try:
             content: dict[str, Any] = torch.load(path, "cpu", weights_only=True)
             version = content["format"]
         except Exception:  # a damaged pickle or zip raises nearly anything
-            raise InputError("not a whole Boxwright checkpoint", f"If it is another trainer's: {remedy}") from None
+            raise _no_checkpoint(path) from None
         files.check_format(version, FORMAT)
     if version == 1 and "training" in content:
-        _migrate_format_1(content["training"]["state"])
+        _migrate_format_1(content["training"])
     return content | {"format": FORMAT}
 
 
-def _migrate_format_1(state: dict[str, Any]) -> None:
-    """Format 1 has the state of torch's GradScaler. The optimizer reads its own part, which takes the model's names."""
+def _no_checkpoint(path: Path) -> InputError:
+    nature = what_it_is(path)
+    if nature not in ("", "a PyTorch file"):
+        return InputError(f"it is {nature}, not a checkpoint", "Copy the run's folder again.")
+    remedy = "If it is another trainer's: To train on from its weights in a new run, give it as --weights."
+    return InputError("not a whole Boxwright checkpoint", remedy)
+
+
+def _migrate_format_1(training: dict[str, Any]) -> None:
+    """Format 1 has rows of results and torch's GradScaler. The optimizer reads its own part, by the model's names."""
+    state = training["state"]
+    training["environment"] = training.pop("circumstances")
+    state["progress"]["results"] = functools.reduce(results.with_row, state["progress"].pop("rows"), "")
     step = state.pop("step")
     state["scaler"] = {
         "precision": step["precision"],

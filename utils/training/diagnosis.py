@@ -1,4 +1,4 @@
-"""Why a step went wrong, found by replaying its batches: as they were, and then in fp32."""
+"""Why a step went wrong, found by running it again with one thing changed at a time."""
 
 import math
 from collections.abc import Sequence
@@ -15,7 +15,14 @@ from boxwright.utils.training import norms
 from boxwright.utils.training.loss import loss_of
 from boxwright.utils.training.step import Outcome, Step, is_bad
 
-Cause = Literal["hardware", "precision", "learning rate"]
+Cause = Literal["hardware", "compiler", "precision", "data", "learning rate"]
+_STILL_HEALTHY = 0.2  # of the ceiling: the loss under which the last good batch vouches for the weights
+_MOST_FILES = 32
+
+
+class StepInput(NamedTuple):
+    batches: Sequence[Batch]
+    seed: tuple[int, ...]  # of the generators that layers such as dropout draw from
 
 
 @dataclass(frozen=True)
@@ -25,66 +32,94 @@ class Verdict:
 
 
 class _Replay(NamedTuple):
-    bad: bool
+    """A plain eager pass: no graph, no compiler and no other rank's gradient."""
+
+    is_bad: bool
     layer: str  # the first one whose output was not finite
 
 
-class _Testimony(NamedTuple):
+class RankReport(NamedTuple):
     place: str
     was_bad: bool
-    again: _Replay
+    is_bad_again: bool
+    eager: _Replay
     in_fp32: _Replay
     files: list[str]
 
 
-def diagnose(step: Step, batches: Sequence[Batch], outcome: Outcome, ceiling: float, split: Split) -> Verdict:
-    """Every rank replays its own batches on its own device, and all come to the same verdict."""
-    backward = not is_bad(outcome.loss, ceiling)  # only the gradient was bad
-    again = _replay(step, batches, step.precision, ceiling, backward)
-    in_fp32 = again if step.precision == "off" else _replay(step, batches, "off", ceiling, backward)
-    files = list(dict.fromkeys(split.path(image) for batch in batches for sample in batch.sources for image in sample))
+def diagnose(
+    step: Step, failed: StepInput, last_good: StepInput | None, outcome: Outcome, ceiling: float, split: Split
+) -> Verdict:
+    """Every rank runs its own batches again on its own device, and all come to the same verdict."""
+    again = _rehearse(step, failed, ceiling)
+    backward = outcome.loss_is_sane  # only the gradient was bad
+    eager = _replay(step, failed, step.precision, ceiling, backward)
+    in_fp32 = eager if step.precision == "off" else _replay(step, failed, "off", ceiling, backward)
+    images = [image for batch in failed.batches for sample in batch.sources for image in sample]
+    files = [split.path(image) for image in dict.fromkeys(images)]
     place = f"{step.world.name}, device {hardware.device_name(step.device)}"
-    everyone = step.world.gather(_Testimony(place, outcome.own_fault, again, in_fp32, files))
-    witnesses = [rank for rank in everyone if rank.was_bad] or everyone
-    repeating = [rank for rank in witnesses if rank.again.bad]
+    reports = step.world.gather(RankReport(place, outcome.own_fault, again.own_fault, eager, in_fp32, files))
+    suspects = [report for report in reports if report.was_bad] or reports
+    if not again.is_sound:
+        suspects = [report for report in reports if report.is_bad_again] or suspects
 
-    cause: Cause
-    if not repeating:
-        cause = "hardware"
-        reason = (
-            "The same batch is fine when replayed, so suspect the hardware: "
-            f"{'; '.join(rank.place for rank in witnesses)}."
-        )
-    elif not any(rank.in_fp32.bad for rank in repeating):
-        layer = next((rank.again.layer for rank in repeating if rank.again.layer), "")
-        where = f"the first layer to overflow is {layer}" if layer else "the backward pass overflows"
-        cause = "precision"
-        reason = (
-            f"The batch fails again in {step.precision} and is fine in fp32, so it is the precision: "
-            f"{where} ({repeating[0].place})."
-        )
-    else:
-        cause = "learning rate"
-        reason = "The batch fails again, in fp32 too, so suspect the learning rate: lower lr0, or lengthen the warm-up."
-    names = console.listing((file for rank in repeating or witnesses for file in rank.files), 32)
-    return Verdict(cause, f"{reason}\n  The batch: {names}")
+    if again.is_sound:
+        places = "; ".join(report.place for report in suspects)
+        verdict = Verdict("hardware", f"The same batch is fine when replayed, so suspect the hardware: {places}.")
+    elif any(report.in_fp32.is_bad for report in suspects):
+        verdict = _data_or_weights(step, last_good, ceiling)
+    elif any(report.eager.is_bad for report in suspects):
+        verdict = _precision_verdict(step.precision, next(report for report in suspects if report.eager.is_bad))
+    elif step.is_optimised:
+        reason = "The batch fails again, and is fine in plain eager mode, so drop --compile and --graphs."
+        verdict = Verdict("compiler", reason)
+    else:  # no one rank's part is bad by itself, and their sum is
+        verdict = _data_or_weights(step, last_good, ceiling)
+    names = console.listing((file for report in suspects for file in report.files), _MOST_FILES)
+    return Verdict(verdict.cause, f"{verdict.explanation}\n  The batch: {names}")
 
 
-def _replay(step: Step, batches: Sequence[Batch], precision: str, ceiling: float, backward: bool) -> _Replay:
+def _precision_verdict(precision: str, report: RankReport) -> Verdict:
+    layer = report.eager.layer
+    where = f"the first layer to overflow is {layer}" if layer else "the backward pass overflows"
+    reason = f"The batch fails again in {precision} and is fine in fp32, so it is the precision"
+    return Verdict("precision", f"{reason}: {where} ({report.place}).")
+
+
+def _data_or_weights(step: Step, last_good: StepInput | None, ceiling: float) -> Verdict:
+    """Weights that have diverged fail on the batch before as well."""
+    failure = "The batch fails again, in fp32 too"
+    if last_good is None:
+        suspects = "suspect its data, or if every batch fails, the weights that the run starts from"
+        return Verdict("data", f"{failure}, before any step has been taken, so {suspects}.")
+    if _rehearse(step, last_good, _STILL_HEALTHY * ceiling).is_sound:
+        return Verdict("data", f"{failure}, and the one before is still fine, so it is the data: check these files.")
+    remedy = "lower lr0, or lengthen the warm-up"
+    return Verdict("learning rate", f"{failure}, as does the one before, so suspect the learning rate: {remedy}.")
+
+
+def _rehearse(step: Step, given: StepInput, ceiling: float) -> Outcome:
+    step.world.seed(*given.seed)
+    return step.rehearse(given.batches, ceiling)
+
+
+def _replay(step: Step, given: StepInput, precision: str, ceiling: float, backward: bool) -> _Replay:
     model, overflowed = step.network.model, []
 
     def watch(name: str, module: torch.nn.Module) -> torch.utils.hooks.RemovableHandle:
-        def note(_module: object, _inputs: object, output: Tensor) -> None:
-            if not all(tensor.isfinite().all() for tensor in (output, *module.buffers())):
+        def note(_module: object, _inputs: object, output: object) -> None:
+            tensors = [value for value in (output, *module.buffers()) if isinstance(value, Tensor)]
+            if not all(tensor.isfinite().all() for tensor in tensors):
                 overflowed.append(name)
 
         return module.register_forward_hook(note)
 
     hooks = [watch(name, module) for name, module in model.named_modules() if next(module.children(), None) is None]
     losses, finite = [], True
+    step.world.seed(*given.seed)
     # In fp32 the activations that a backward pass needs may not fit on the device, so they wait on the host.
     with norms.untouched(model), torch.set_grad_enabled(backward), torch.autograd.graph.save_on_cpu():
-        for batch in batches:
+        for batch in given.batches:
             with hardware.autocast(step.device, precision):
                 outputs = model(batch.inputs(step.device))
             _, height, width, _ = batch.images.shape
@@ -95,6 +130,6 @@ def _replay(step: Step, batches: Sequence[Batch], precision: str, ceiling: float
                 finite &= math.isfinite(torch.nn.utils.get_total_norm(gradients))
     for hook in hooks:
         hook.remove()
-    return _Replay(
-        is_bad(sum(losses) / len(losses), ceiling) or not finite or bool(overflowed), next(iter(overflowed), "")
-    )
+    if overflowed:
+        return _Replay(is_bad=True, layer=overflowed[0])
+    return _Replay(is_bad=is_bad(sum(losses) / len(losses), ceiling) or not finite, layer="")

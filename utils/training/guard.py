@@ -1,15 +1,13 @@
 """The divergence guard: it explains bad steps, and when they persist, calls for a rollback. It changes no state."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from boxwright.utils.data.samples.batches import Batch
 from boxwright.utils.data.split import Split
 from boxwright.utils.errors import Diverged
 from boxwright.utils.system import console, hardware
-from boxwright.utils.training.diagnosis import Verdict, diagnose
+from boxwright.utils.training.diagnosis import StepInput, Verdict, diagnose
 from boxwright.utils.training.progress import PlainState
 from boxwright.utils.training.recipe import Rates
 from boxwright.utils.training.state import TrainingState
@@ -19,6 +17,7 @@ HEALTHY_INTERVAL = 200  # steps between snapshots
 EXPLOSION = 10  # times the highest loss of the last healthy interval
 STRIKES = 5  # bad steps that cause a rollback
 FORGIVENESS = 0.25  # of a strike, for each good step
+DATA_STRIKE = FORGIVENESS  # for a bad batch, so that such batches end a run only where they are the majority
 RATE_FACTORS = (1.0, 0.3, 0.3, 0.3)  # what each rollback in a row does to the learning rate
 _NOT_FINITE = Verdict("learning rate", "The weights are no longer finite, so suspect the learning rate.")
 
@@ -53,6 +52,7 @@ class Guard:
         self.record = GuardRecord()
         self.verdict = _NOT_FINITE  # on the latest trouble
         self.in_trouble = False
+        self._last_good: StepInput | None = None
 
     @property
     def ceiling(self) -> float:
@@ -64,26 +64,32 @@ class Guard:
     @property
     def in_doubt(self) -> bool:
         """Whether the latest steps were bad in a way that speaks against the weights themselves."""
-        return self.in_trouble and (self.record.strikes >= 2 or self.verdict.cause == "learning rate")
+        if not self.in_trouble:
+            return False
+        if self.verdict.cause == "data":
+            return self.state.progress.applied_steps == 0  # no batch of this epoch has been fine
+        return self.record.strikes >= 2 or self.verdict.cause == "learning rate"
 
     def slowed(self, rates: Rates) -> Rates:
         factor = self.record.rate_factor
         return rates._replace(weights=rates.weights * factor, biases=rates.biases * factor)
 
-    def review_step(self, outcome: Outcome, batches: Sequence[Batch]) -> Advice:
+    def review_step(self, outcome: Outcome, given: StepInput) -> Advice:
         if outcome.applied:
+            self._last_good = given
             return self._review_good_step(outcome)
         if outcome.overflow:
             return Advice.GO_ON
-        self.record.strikes += 1
-        if not self.in_trouble:
-            self.verdict = diagnose(self.step, batches, outcome, self.ceiling, self.split)
+        # A bad batch says nothing of the next one, while any other trouble is explained once.
+        if not self.in_trouble or self.verdict.cause == "data":
+            self.verdict = diagnose(self.step, given, self._last_good, outcome, self.ceiling, self.split)
             what = f"the loss is {outcome.loss:.4g} and the gradient norm {outcome.gradient_norm:.4g}"
             epoch = self.state.progress.epoch + 1
             console.warn(f"a step of epoch {epoch} is skipped: {what}. {self.verdict.explanation}")
             if self.verdict.cause == "precision" and self.may_switch_precision:
                 return self._choose_safer_precision()
         self.in_trouble = True
+        self.record.strikes += DATA_STRIKE if self.verdict.cause == "data" else 1
         return self._call_for_rollback() if self.record.strikes >= STRIKES else Advice.GO_ON
 
     def review_epoch(self) -> Advice:
@@ -139,6 +145,7 @@ class Guard:
         has_bf16_everywhere = not self.step.world.any(not hardware.has_fast_bf16(self.step.device))
         self.record.safer_precision = "bf16" if self.step.precision == "fp16" and has_bf16_everywhere else "off"
         self.record.strikes = 0.0
+        self.in_trouble = False
         console.notice(f"training goes on with --amp {self.record.safer_precision}.")
         return Advice.SWITCH_PRECISION
 

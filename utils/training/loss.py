@@ -30,6 +30,7 @@ class LossSums(NamedTuple):
 
 class Loss(Protocol):
     weights: dict[str, float]  # the gain of each term, by its name
+    progress: float  # from 0 in the first epoch to 1 in the last. It is set from outside, for `plan` to read
 
     def plan(self, targets: Array, size: Size, device: torch.device) -> list[Tensor]:
         """On the host: a batch's (n, 6) targets as the tensors that the loss takes, in one of a few sets of shapes."""

@@ -6,9 +6,8 @@ from typing import Any
 
 from boxwright.utils.evaluation.metrics import METRIC_COLUMNS, Metrics
 from boxwright.utils.training.recipe import Rates
+from boxwright.utils.training.results import Row, with_row
 from boxwright.utils.training.step import Outcome
-
-Row = dict[str, float | None]
 
 
 class PlainState:
@@ -27,7 +26,7 @@ class Progress(PlainState):
     position: int = 0  # samples of this epoch that are done, over all ranks
     steps: int = 0  # that were applied, in the whole run
     class_weights: tuple[float, ...] | None = None  # for --image-weights
-    rows: list[Row] = field(default_factory=list)  # of results.csv
+    results: str = ""  # the text of results.csv
     # Sums over this epoch.
     loss_sums: list[float] = field(default_factory=list)
     applied_steps: int = 0
@@ -42,12 +41,11 @@ class Progress(PlainState):
             return
         self.steps += 1
         self.applied_steps += 1
-        self.clipped_steps += 0 < clip_norm < outcome.gradient_norm
+        if 0 < clip_norm < outcome.gradient_norm:
+            self.clipped_steps += 1
         self.gradient_norms += outcome.gradient_norm
-        self.loss_sums = [
-            total + term
-            for total, term in zip(self.loss_sums or [0.0] * len(outcome.terms), outcome.terms, strict=True)
-        ]
+        totals = self.loss_sums or [0.0] * len(outcome.terms)
+        self.loss_sums = [total + term for total, term in zip(totals, outcome.terms, strict=True)]
 
     def mean_losses(self, names: list[str]) -> Row:
         return {
@@ -57,7 +55,8 @@ class Progress(PlainState):
 
     def close_epoch(self, terms: list[str], metrics: Metrics | None, rates: Rates, seconds: float) -> Row:
         """Add the epoch's row of results, and start the next epoch."""
-        summary, val_losses = (metrics.summary(), metrics.losses) if metrics else ({}, {})
+        summary = metrics.summary() if metrics else {}
+        val_losses = metrics.losses if metrics else {}
         steps = max(self.applied_steps, 1)
         row: Row = {
             "epoch": self.epoch,
@@ -73,12 +72,13 @@ class Progress(PlainState):
             "clipped_share": self.clipped_steps / steps,
             "skipped_steps": self.skipped_steps,
         }
-        self.rows.append(row)
+        self.results = with_row(self.results, row)
         self.start_epoch(self.epoch + 1)
         return row
 
     def start_epoch(self, epoch: int) -> None:
-        self.load_state_dict(vars(Progress(epoch, steps=self.steps, class_weights=self.class_weights, rows=self.rows)))
+        fresh = Progress(epoch, steps=self.steps, class_weights=self.class_weights, results=self.results)
+        self.load_state_dict(vars(fresh))
 
 
 @dataclass

@@ -27,6 +27,7 @@ class Recipe:
     batch_size: int  # over all ranks
     image_count: int
     cosine: bool = False
+    name: str = ""  # of the hyperparameters, for people
 
     @property
     def batches(self) -> int:
@@ -77,22 +78,29 @@ class Recipe:
     def rates(self, epoch: int, batch: int) -> Rates:
         """YOLOv5 lowers the rate once an epoch. With `fit_to_run` it falls with every batch, as one epoch needs."""
         hyp = self.hyp
-        done = (epoch + batch / self.batches * hyp.fit_to_run) / self.epochs
-        rate = hyp.lr0 * _between(1, hyp.lrf, (1 - math.cos(math.pi * done)) / 2 if self.cosine else done)
-        warm = self._warmth(epoch, batch)
+        epochs_done = epoch + batch / self.batches if hyp.fit_to_run else epoch
+        done = epochs_done / self.epochs
+        decline = (1 - math.cos(math.pi * done)) / 2 if self.cosine else done
+        rate = hyp.lr0 * _between(1, hyp.lrf, decline)
+        warmth = self._warmth(epoch, batch)
         return Rates(
-            rate * warm, _between(hyp.warmup_bias_lr, rate, warm), _between(hyp.warmup_momentum, hyp.momentum, warm)
+            weights=rate * warmth,
+            biases=_between(hyp.warmup_bias_lr, rate, warmth),
+            momentum=_between(hyp.warmup_momentum, hyp.momentum, warmth),
         )
 
     def steps(self, epoch: int, first: int) -> Iterator[range]:
         """The batches of each optimizer step, from `first` to the epoch's end, where a step is always taken."""
         while first < self.batches:
             count = round(_between(1, self.accumulation, self._warmth(epoch, first)))
-            yield range(first, first := min(first + count, self.batches))
+            end = min(first + count, self.batches)
+            yield range(first, end)
+            first = end
 
-    def derived(self, gains: dict[str, float]) -> dict[str, str]:
+    def derived(self, loss_weights: dict[str, float]) -> dict[str, str]:
         """The values as a table for people."""
-        hyp, (decay, ramp), count = self.hyp, self.averaging, console.count
+        hyp, count = self.hyp, console.count
+        decay, ramp = self.averaging
         clipping = f"gradients clipped at {hyp.clip_norm:g}" if hyp.clip_norm else "no clipping"
         length = f"{self.batches:,} an epoch, {count(self.epochs, 'epoch')}"
         decline = f"along a {'cosine' if self.cosine else 'line'} to {hyp.lr0 * hyp.lrf:.3g}"
@@ -103,12 +111,14 @@ class Recipe:
             "learning rate": f"{hyp.lr0:g} after {count(self.warmup_batches, 'batch')} of warm-up, {decline}",
             "mosaic": mosaic if hyp.mosaic and self.mosaic_epochs else "none",
             "averaging": f"decay {decay:.5g}, built up over {ramp:.0f} steps",
-            "loss gains": ", ".join(f"{name} {gain:.4g}" for name, gain in gains.items()),
+            "loss gains": ", ".join(f"{name} {gain:.4g}" for name, gain in loss_weights.items()),
         }
 
     def _warmth(self, epoch: int, batch: int) -> float:
         """How far the warm-up has come, from 0 to 1. A short run cannot afford a first step at rate 0."""
-        done = epoch * self.batches + batch + self.hyp.fit_to_run
+        done = epoch * self.batches + batch
+        if self.hyp.fit_to_run:
+            done += 1
         return min(done / self.warmup_batches, 1) if self.warmup_batches else 1
 
 

@@ -1,5 +1,6 @@
 """One optimizer step. The host plans it and reads its result once, and the device computes it in a few fixed shapes."""
 
+import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -28,9 +29,14 @@ class Outcome:
     terms: list[float]  # means over its batches
     gradient_norm: float
     has_targets: bool
-    applied: bool
-    overflow: bool  # the loss scale was too high, and has been lowered
+    loss_is_sane: bool  # finite, and under the ceiling
     own_fault: bool  # this rank's own loss or gradients were bad
+    applied: bool = False
+    overflow: bool = False  # the loss scale was too high, and has been lowered
+
+    @property
+    def is_sound(self) -> bool:
+        return self.loss_is_sane and math.isfinite(self.gradient_norm)
 
     @property
     def loss(self) -> float:
@@ -65,9 +71,11 @@ class Step:
         scaler: Scaler,
         graphs: Graphs,
         clip_norm: float,
+        is_optimised: bool = False,
     ) -> None:
         self.network, self.optimizer, self.ema, self.scaler, self.graphs = network, optimizer, ema, scaler, graphs
         self.loss, self.clip_norm = network.loss, clip_norm
+        self.is_optimised = is_optimised  # by the compiler, or as graphs
         self.world: World = graphs.world
         self.device = graphs.device
         self.zeroed = torch.zeros((), dtype=torch.int64, device=self.device)  # by --nan-to-zero
@@ -100,25 +108,38 @@ class Step:
     def __call__(self, batches: Sequence[Batch], rates: Rates, ema_decay: float, ceiling: float = math.inf) -> Outcome:
         """Learn from some batches, unless the loss or the gradient is not finite or the loss is above `ceiling`."""
         statistics = norms.joined(self._statistics, self.device)
-        totals = self._find_gradient(batches)
-        terms = [total / len(batches) for total in totals.terms]
-        has_targets = totals.target_count > 0
-        if not has_targets:
-            ceiling = math.inf
-
-        loss_is_sane = not is_bad(sum(terms), ceiling)
-        if loss_is_sane and math.isfinite(totals.gradient_norm):
+        outcome = self._judge(self._find_gradient(batches), len(batches), ceiling)
+        if outcome.is_sound:
             schedule = _tensor([rates.weights, rates.biases, rates.momentum, 1 - ema_decay])
             self.graphs.run(self._update, [schedule], changed=[*self.optimizer.tensors, *self.ema.tensors])
             self.scaler.count_good_step()
-            return Outcome(terms, totals.gradient_norm, has_targets, applied=True, overflow=False, own_fault=False)
-
+            return dataclasses.replace(outcome, applied=True)
         norms.restore(self._statistics, statistics)
-        overflow = loss_is_sane and self.scaler.back_off()
+        if outcome.loss_is_sane and self.scaler.back_off():
+            return dataclasses.replace(outcome, overflow=True)
+        return outcome
+
+    def rehearse(self, batches: Sequence[Batch], ceiling: float) -> Outcome:
+        """All that a step computes, in just the same way, with nothing learnt. Every rank must take part."""
+        zeroed = self.zeroed.clone()
+        with norms.untouched(self.network.model):
+            totals = self._find_gradient(batches)
+        self.zeroed.copy_(zeroed)
+        return self._judge(totals, len(batches), ceiling)
+
+    @staticmethod
+    def _judge(totals: _Totals, batch_count: int, ceiling: float) -> Outcome:
+        terms = [total / batch_count for total in totals.terms]
+        has_targets = totals.target_count > 0
+        if not has_targets:
+            ceiling = math.inf
+        loss_is_sane = not is_bad(sum(terms), ceiling)
+        is_sound = loss_is_sane and math.isfinite(totals.gradient_norm)
         # A bad loss spoils every rank's gradient, so that points to a rank only when the loss is sane.
         own_gradient_is_bad = loss_is_sane and not math.isfinite(totals.own_gradient)
-        own_fault = is_bad(totals.own_loss / len(batches), ceiling) or own_gradient_is_bad
-        return Outcome(terms, totals.gradient_norm, has_targets, applied=False, overflow=overflow, own_fault=own_fault)
+        own_loss_is_bad = is_bad(totals.own_loss / batch_count, ceiling)
+        own_fault = not is_sound and (own_loss_is_bad or own_gradient_is_bad)
+        return Outcome(terms, totals.gradient_norm, has_targets, loss_is_sane, own_fault)
 
     def _find_gradient(self, batches: Sequence[Batch]) -> _Totals:
         """Leave the batches' clipped gradient in the optimizer."""

@@ -1,7 +1,6 @@
 """Making whole batches, for training and for validation. This is what loader workers run."""
 
 import itertools
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -11,11 +10,12 @@ from torch import Tensor
 
 from boxwright.utils.boxes import Array
 from boxwright.utils.data.samples.image_cache import ImageStore
-from boxwright.utils.data.samples.plan import Source, plan_sample, plan_targets, source_count
+from boxwright.utils.data.samples.plan import Plan, Source, plan_sample, plan_targets, source_count
+from boxwright.utils.data.samples.plugin_augment import PluginAugment
 from boxwright.utils.data.samples.render import render, to_input
 from boxwright.utils.data.samples.sampler import PARTNER_LAGS, Epoch, Sampler, Stream
 from boxwright.utils.errors import Failure, InputError
-from boxwright.utils.images import GREY, Letterbox, Placement, Size
+from boxwright.utils.images import GREY, Letterbox, Placement
 from boxwright.utils.options.hyp import Hyp
 from boxwright.utils.system.dist import World
 
@@ -45,8 +45,16 @@ class Batch(NamedTuple):
 class TrainingBatches:
     """This rank's slice of any batch of any epoch."""
 
-    def __init__(self, store: ImageStore, sampler: Sampler, hyp: Hyp, world: World, memory: int) -> None:
-        self.store, self.sampler, self.hyp = store, sampler, hyp
+    def __init__(
+        self,
+        store: ImageStore,
+        sampler: Sampler,
+        hyp: Hyp,
+        world: World,
+        memory: int,
+        own_augment: PluginAugment | None = None,
+    ) -> None:
+        self.store, self.sampler, self.hyp, self.own_augment = store, sampler, hyp, own_augment
         share = sampler.batch_size // world.size
         self.slots = range(world.rank * share, (world.rank + 1) * share)
         # Images that will be partners of later batches, oldest first. Workers divide the capacity among them.
@@ -68,29 +76,45 @@ class TrainingBatches:
         epoch, batch = key
         (width, height), side = self.sampler.shape(epoch, batch)
         pixels: Array = np.ndarray((len(self.slots), height, width, 3), np.uint8, memory)
-        own_images = self.sampler.order(epoch)[batch].tolist()
-        plans, used = [], []
+        plans, sources = [], []
         unreadable: list[str] = []
         for at, slot in enumerate(self.slots):
             position = batch * self.sampler.batch_size + slot
             random = self.sampler.random(Stream.SAMPLE, epoch, position)
-            count = source_count(self.hyp, epoch.mosaic and not self.sampler.rect, random)
-            wanted = [own_images[slot]]
-            wanted += self.sampler.partners(epoch, batch, slot, count - 1, random) if count > 1 else []
-            loaded = list(self._load(wanted, epoch, position, unreadable))
+            loaded = list(self._load(self._wanted_images(epoch, batch, slot, random), epoch, position, unreadable))
             self._remember(*loaded[0])
             plan = plan_sample([self._source(*item) for item in loaded], (width, height), side, self.hyp, random)
             render(plan, [image for _, image in loaded], pixels[at])
             plans.append(plan)
-            used.append([image for image, _ in loaded])
-        coloured = self.hyp.hsv_h or self.hyp.hsv_s or self.hyp.hsv_v
-        return Batch(
-            torch.from_numpy(pixels),
-            plan_targets(plans, (width, height)),
-            np.array([plan.colour_factors for plan in plans], np.float32) if coloured else None,
-            used,
-            unreadable,
-        )
+            sources.append([image for image, _ in loaded])
+
+        targets = plan_targets(plans, (width, height))
+        colour_factors = None
+        if self.own_augment:
+            targets = self._augment(self.own_augment, pixels, targets, plans, key)
+        elif self.hyp.hsv_h or self.hyp.hsv_s or self.hyp.hsv_v:
+            colour_factors = np.array([plan.colour_factors for plan in plans], np.float32)
+        return Batch(torch.from_numpy(pixels), targets, colour_factors, sources, unreadable)
+
+    def _wanted_images(self, epoch: Epoch, batch: int, slot: int, random: np.random.Generator) -> list[int]:
+        """The sample's own image, and its partners in a mosaic."""
+        own = int(self.sampler.order(epoch)[batch, slot])
+        count = source_count(self.hyp, epoch.mosaic and not self.sampler.rect, random)
+        if count == 1:
+            return [own]
+        return [own, *self.sampler.partners(epoch, batch, slot, count - 1, random)]
+
+    def _augment(
+        self, augment: PluginAugment, pixels: Array, targets: Array, plans: list[Plan], key: tuple[Epoch, int]
+    ) -> Array:
+        """Change the batch's pixels as the plugin does, and return its new targets."""
+        epoch, batch = key
+        changed = []
+        for at, slot in enumerate(self.slots):
+            random = self.sampler.random(Stream.PLUGIN, epoch, batch * self.sampler.batch_size + slot)
+            own = augment.apply(pixels[at], targets[targets[:, 0] == at, 1:], plans[at].colour_factors, random)
+            changed.append(_targets(at, own[:, 0], own[:, 1:]))
+        return np.concatenate(changed)
 
     def _load(
         self, wanted: list[int], epoch: Epoch, position: int, unreadable: list[str]
@@ -120,7 +144,8 @@ class TrainingBatches:
     def _source(self, image: int, pixels: Array) -> Source:
         if image in self._sources:
             return self._sources[image]
-        labels, (width, height) = self.store.split.labels(image).trainable, self.store.split.size(image)
+        labels = self.store.split.labels(image).trainable
+        width, height = self.store.split.size(image)
         size = pixels.shape[1], pixels.shape[0]
         source = Source(size, labels.boxes * np.array((size[0] / width, size[1] / height) * 2), labels.classes)
         if len(self._sources) < _KEPT_SOURCES:
@@ -133,15 +158,15 @@ class ValidationBatches:
 
     def __init__(self, store: ImageStore, letterbox: Letterbox, batch_size: int) -> None:
         self.store, self.letterbox = store, letterbox
-        sizes, size_of = np.unique(store.split.sizes, axis=0, return_inverse=True)
-        canvases: dict[Size, int] = defaultdict(lambda: len(canvases))
-        of_size = np.array([canvases[letterbox.place(tuple(size)).canvas] for size in sizes.tolist()])
-        canvas_of = of_size[size_of.ravel()]
+        sizes, size_of_image = np.unique(store.split.sizes, axis=0, return_inverse=True)
+        canvas_of_size = [letterbox.place(tuple(size)).canvas for size in sizes.tolist()]
+        canvases = {canvas: number for number, canvas in enumerate(dict.fromkeys(canvas_of_size))}
+        canvas_of = np.array([canvases[canvas] for canvas in canvas_of_size])[size_of_image.ravel()]
+        # Images in the order of their canvases, and where each batch starts in that order.
         self.order = np.argsort(canvas_of, kind="stable")
         edges = np.searchsorted(canvas_of[self.order], range(len(canvases) + 1))
-        self.starts = np.concatenate(
-            [*(np.arange(start, end, batch_size) for start, end in itertools.pairwise(edges)), edges[-1:]]
-        )
+        starts_by_canvas = [np.arange(start, end, batch_size) for start, end in itertools.pairwise(edges)]
+        self.starts = np.concatenate([*starts_by_canvas, edges[-1:]])
         canvas_bytes = np.array([3 * width * height for width, height in canvases])
         self.batch_bytes = min(batch_size, len(store.split)) * int(canvas_bytes.max())
         self.byte_count = int(canvas_bytes[canvas_of].sum())

@@ -13,10 +13,11 @@ from boxwright.utils import images
 from boxwright.utils.boxes import Array
 from boxwright.utils.data import cache
 from boxwright.utils.data.split import Split
-from boxwright.utils.errors import InputError
+from boxwright.utils.errors import Failure, InputError
 from boxwright.utils.system import console, files, hardware
 
 _MEMORY_SHARE = {"auto": 0.5, "ram": 0.8}  # the system takes the pages back if it needs them
+_DISK_SHARE = 0.9  # of what is free
 _JPEG_BYTES_A_PIXEL = 0.4  # about, for a photograph
 _AT_ONCE = 256
 
@@ -50,24 +51,38 @@ class ImageStore:
 
     def get(self, image: int) -> Array:
         """An image, shrunk to the long side. Raises InputError if it cannot be decoded."""
-        if self.cached and self._map()[self.starts[-1] + image]:
+        memory = self._map()
+        if memory is not None and memory[self.starts[-1] + image]:
             width, height = self.shrunk_sizes[image].tolist()
-            return np.ndarray((height, width, 3), np.uint8, self._map(), self.starts[image])
+            return np.ndarray((height, width, 3), np.uint8, memory, self.starts[image])
         return images.read_shrunk(self.split.path(image), self.split.size(image), self.long_side)
 
     def is_whole(self, file: Path) -> bool:
-        return file.exists() and file.stat().st_size == self.byte_count
+        try:
+            return file.stat().st_size == self.byte_count
+        except OSError:
+            return False
 
     def fill(self, preload: bool) -> None:
-        cache.obtain(self.file, self.is_whole, self._write)
+        """Write the file unless it is there, and map it. A mapping outlives the file, should another run evict it."""
+        try:
+            cache.obtain(self.file, self.is_whole, self._write)
+        except (Failure, OSError) as error:
+            console.warn_from_any_rank(f"the images of {self.split.name} are not cached: {error}")
+            return
         self.cached = True
-        if preload and hasattr(mmap, "MADV_WILLNEED"):
-            self._map().madvise(mmap.MADV_WILLNEED)
+        memory = self._map()
+        if preload and memory is not None and hasattr(mmap, "MADV_WILLNEED"):
+            memory.madvise(mmap.MADV_WILLNEED)
 
-    def _map(self) -> mmap.mmap:
-        if self._memory is None:
-            with self.file.open("rb") as file:
-                self._memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    def _map(self) -> mmap.mmap | None:
+        """The cache, or None. Where the file has gone, decoding gives the same pixels."""
+        if self.cached and self._memory is None:
+            try:
+                with self.file.open("rb") as file:
+                    self._memory = mmap.mmap(file.fileno(), self.byte_count, access=mmap.ACCESS_READ)
+            except (OSError, ValueError):
+                self.cached = False
         return self._memory
 
     def _write(self) -> None:
@@ -97,19 +112,8 @@ def cache_images(stores: Sequence[ImageStore], request: str) -> str:
     """
     if request == "off":
         return "off"
-    distinct = {store.file: store for store in stores}.values()
-    total = sum(store.byte_count for store in distinct)
-    unwritten = sum(store.byte_count for store in distinct if not store.is_whole(store.file))
-    mode, reason = "disk" if request == "disk" else "ram", ""
-    if mode == "ram" and total > _MEMORY_SHARE[request] * (memory := hardware.available_memory()):
-        is_less_to_read = total < sum(store.source_bytes for store in distinct)
-        mode = "disk" if request == "ram" or is_less_to_read else "off"
-        reason = f"{console.size(memory)} of memory are available"
-    in_use = [file for store in stores for file in (store.file, store.split.index.file)]
-    if mode != "off" and not cache.make_room(unwritten, in_use):
-        mode, reason = "off", f"the cache's limit is {console.size(cache.limit())} ({cache.LIMIT_VARIABLE} sets it)"
-    if mode != "off" and unwritten > 0.9 * (free := cache.free_space()):
-        mode, reason = "off", f"{console.size(free)} are free in {cache.folder()} (BOXWRIGHT_CACHE moves it)"
+    mode, reason = _choose_mode(stores, request)
+    total = sum(store.byte_count for store in _distinct(stores))
     if reason:
         outcome = "read from disk" if mode == "disk" else "decoded as they are needed"
         console.notice(f"the shrunk images take {console.size(total)} and {reason}, so they are {outcome}.")
@@ -118,3 +122,33 @@ def cache_images(stores: Sequence[ImageStore], request: str) -> str:
         for store in stores:
             store.fill(preload=mode == "ram")
     return mode
+
+
+def _choose_mode(stores: Sequence[ImageStore], request: str) -> tuple[str, str]:
+    """Where the images go, and the reason if that is not where they were wanted."""
+    distinct = _distinct(stores)
+    total = sum(store.byte_count for store in distinct)
+    memory = hardware.available_memory()
+    if request == "disk":
+        mode, reason = "disk", ""
+    elif total <= _MEMORY_SHARE[request] * memory:
+        mode, reason = "ram", ""
+    else:
+        mode, reason = "disk", f"{console.size(memory)} of memory are available"
+        is_less_to_read = total < sum(store.source_bytes for store in distinct)
+        if request == "auto" and not is_less_to_read:
+            return "off", reason
+
+    unwritten = sum(store.byte_count for store in distinct if not store.is_whole(store.file))
+    in_use = [file for store in stores for file in (store.file, store.split.index.file)]
+    if not cache.make_room(unwritten, in_use):
+        return "off", f"the cache's limit is {console.size(cache.limit())} ({cache.LIMIT_VARIABLE} sets it)"
+    free = cache.free_space()
+    if unwritten > _DISK_SHARE * free:
+        return "off", f"{console.size(free)} are free in {cache.folder()} (BOXWRIGHT_CACHE moves it)"
+    return mode, reason
+
+
+def _distinct(stores: Sequence[ImageStore]) -> list[ImageStore]:
+    """Train and val may be the same images."""
+    return list({store.file: store for store in stores}.values())

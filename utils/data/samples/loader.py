@@ -22,7 +22,7 @@ _SPARE_BATCHES = 4  # that are ordered ahead, beyond one for each worker
 
 
 class Loader(Generic[Maker]):
-    """Gives a maker's batches. For a GPU their images are on it; targets and colour gains always stay on the host.
+    """Gives a maker's batches. For a GPU their images are on it; targets and colour factors always stay on the host.
 
     With `keep`, each batch is made once, without workers, and stays on the device. Its users must not write to it.
     """

@@ -10,6 +10,7 @@ from torch import Tensor
 from boxwright.utils.boxes import Array
 from boxwright.utils.data.samples.plan import Plan, Tile, transform_corners
 from boxwright.utils.images import GREY
+from boxwright.utils.system import hardware
 
 
 def render(plan: Plan, sources: Sequence[Array], output: Array) -> None:
@@ -57,13 +58,14 @@ def _draw(tile: Tile, source: Array, canvas: Array, left: int, top: int, right: 
 
 
 def to_input(images: Tensor, colour_factors: Tensor | None = None) -> Tensor:
-    """(batch, height, width, 3) uint8 as the network's input: (batch, 3, height, width) from 0 to 1, channels last.
+    """(batch, height, width, 3) uint8 as the network's input: (batch, 3, height, width) from 0 to 1.
 
     `colour_factors` is (batch, 3): the factors of each image's hue, saturation and value.
     """
     pixels = images.permute(0, 3, 1, 2)
+    layout = hardware.memory_format(images.device)
     if colour_factors is None:
-        return pixels.float().div_(255)
+        return pixels.to(torch.float32, memory_format=layout).div_(255)
     red, green, blue = pixels.to(torch.float32, memory_format=torch.contiguous_format).unbind(1)
     hue_gain, saturation_gain, value_gain = colour_factors[:, :, None, None].unbind(1)
     value = red.maximum(green).clamp_(min=blue)
@@ -78,4 +80,4 @@ def to_input(images: Tensor, colour_factors: Tensor | None = None) -> Tensor:
     # A channel is at `value` within a sixth of its own hue, and falls by `chroma` over the next sixth.
     falls = (hue - 3).abs_().neg_().add_(2), (hue - 2).abs_().sub_(1), (hue - 4).abs_().sub_(1)
     channels = [torch.addcmul(value, fall.clamp_(0, 1), chroma, value=-1) for fall in falls]
-    return torch.stack(channels, 3).permute(0, 3, 1, 2)
+    return torch.stack(channels, 3).permute(0, 3, 1, 2).contiguous(memory_format=layout)

@@ -19,7 +19,7 @@ PARTNER_LAGS = (24, 48, 72)
 class Stream(IntEnum):
     """Keeps the generators of one seed apart."""
 
-    ORDER, SAMPLE, SHAPE, STAND_IN = range(4)
+    ORDER, SAMPLE, SHAPE, STAND_IN, PLUGIN = range(5)
 
 
 @dataclass(frozen=True)

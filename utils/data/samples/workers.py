@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from boxwright.utils.data.samples.batches import Batch, TrainingBatches, ValidationBatches
-from boxwright.utils.errors import Failure
+from boxwright.utils.errors import Failure, is_from_plugin
 from boxwright.utils.system import processes
 
 REMEDY = "Check memory, /dev/shm and the dataset's disk, or use fewer --workers."
@@ -82,7 +82,9 @@ def _serve(
             try:
                 batch = maker.make(key, pixels.numpy())
             except Exception as error:
-                connection.send((error, traceback.format_exc()))
+                trace = traceback.format_exc()
+                # An exception loses its traceback on the way, and a plugin's own kind may not get there at all.
+                connection.send((Failure(trace.rstrip()) if is_from_plugin(error) else error, trace))
             else:
                 connection.send((batch._replace(images=None), tuple(batch.images.shape)))  # type: ignore[arg-type]
     except (EOFError, OSError):
