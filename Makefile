@@ -34,6 +34,8 @@ $(BIN)/python:
 	$(BIN)/pip install -r requirements.txt
 	touch $@
 
+# With its dependencies, albumentations would write a second OpenCV over ours.
 .venv/.dev: requirements.txt pyproject.toml | $(BIN)/python
 	$(BIN)/pip install -e '.[dev]'
+	$(BIN)/pip install --no-deps albumentations==2.0.8 albucore==0.0.24
 	touch $@

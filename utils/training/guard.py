@@ -64,10 +64,8 @@ class Guard:
     @property
     def in_doubt(self) -> bool:
         """Whether the latest steps were bad in a way that speaks against the weights themselves."""
-        if not self.in_trouble:
+        if not self.in_trouble or self.verdict.cause == "data":
             return False
-        if self.verdict.cause == "data":
-            return self.state.progress.applied_steps == 0  # no batch of this epoch has been fine
         return self.record.strikes >= 2 or self.verdict.cause == "learning rate"
 
     def slowed(self, rates: Rates) -> Rates:
@@ -97,7 +95,8 @@ class Guard:
         if not self._is_finite_everywhere():
             self.verdict = _NOT_FINITE
             return self._call_for_rollback()
-        return self._call_for_rollback() if self.in_doubt else Advice.GO_ON
+        nothing_has_worked = self.in_trouble and self._last_good is None
+        return self._call_for_rollback() if self.in_doubt or nothing_has_worked else Advice.GO_ON
 
     def review_rollback(self) -> None:
         """Lower the learning rate for the next attempt, or raise Diverged if there have been enough."""
