@@ -2,29 +2,25 @@
 
 import copy
 import hashlib
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from boxwright.models import blocks
-from boxwright.models.heads.anchor import AnchorHead
-from boxwright.models.heads.anchor_free import AnchorFreeHead
+from boxwright.models import fusing
+from boxwright.models.blocks.base import activation
 from boxwright.models.heads.base import Head, Predictions
-from boxwright.models.spec import Layer, ModelSpec
-from boxwright.utils.errors import InputError, blame
+from boxwright.models.layers import PROBE_SIDE, build_layers, parameter_count
+from boxwright.models.spec import ModelSpec
+from boxwright.utils.errors import InputError
 from boxwright.utils.options.hyp import Hyp
 from boxwright.utils.training.loss import Loss
 
-MAX_PARAMETERS = 500_000_000
 NORM_MOMENTUM = 0.03
-_PROBE_SIDE = 1024
 
 
 class Detector(nn.Module):
-    """From (batch, 3, height, width) RGB between 0 and 1 to a raw map for each level."""
+    """From (batch, 3, height, width) RGB between 0 and 1 to the head's raw outputs."""
 
     __call__: Callable[..., list[Tensor]]
     fixed_size = None  # it takes any multiple of its stride
@@ -33,32 +29,16 @@ class Detector(nn.Module):
         super().__init__()
         self.names, self.image_size = tuple(names), image_size
         self.data = ""  # the dataset that it was trained on, where that is known
-        self.layers = nn.ModuleList()
-        # A batch of no images shows each layer's channels and stride, and costs nothing.
-        maps = {-1: torch.empty(0, 3, _PROBE_SIDE, _PROBE_SIDE)}
-        budget = MAX_PARAMETERS
-        for number, layer in enumerate(spec.layers):
-            with blame(spec.name, layer.line):
-                module, maps[number] = _build(layer, number, [maps[source] for source in layer.sources], budget)
-            budget -= _parameter_count(module)
-            self.layers.append(module)
+        self.layers, maps = build_layers(spec)
+        self.stride = max(PROBE_SIDE // output.shape[2] for output in maps.values())
+        self.head = _build_head(spec, [maps[source] for source in spec.head.sources], len(names))
+        self.spec = spec.with_head(self.head.spec)
 
-        features = [maps[source] for source in spec.head.sources]
-        strides = [_PROBE_SIDE // level.shape[2] for level in features]
-        if any(stride * level.shape[2] != _PROBE_SIDE for stride, level in zip(strides, features, strict=True)):
-            raise InputError(
-                "the head's maps are no whole fractions of the image",
-                "Check the layers' strides and padding.",
-                spec.name,
-            )
-        self.stride = max(_PROBE_SIDE // level.shape[2] for level in maps.values())
-        head = AnchorHead if spec.head.kind == "anchor" else AnchorFreeHead
-        self.head: Head = head(spec.head, [level.shape[1] for level in features], strides, len(names))
-        self.spec = spec.with_head(class_width=self.head.class_width) if isinstance(self.head, AnchorFreeHead) else spec
-        self._kept = {
-            source for number, layer in enumerate(spec.layers) for source in layer.sources if source != number - 1
-        } | set(spec.head.sources)
-        self._apply_style()
+        self._kept = set(spec.head.sources)  # the layers whose output is needed later than by the next one
+        for number, layer in enumerate(spec.layers):
+            self._kept.update(source for source in layer.sources if source != number - 1)
+        self._apply_norms_and_activations()
+        self._freeze_dead_ends()
         self.train()
 
     def forward(self, images: Tensor) -> list[Tensor]:
@@ -78,9 +58,10 @@ class Detector(nn.Module):
 
     @property
     def parameter_count(self) -> int:
-        return _parameter_count(self)
+        return parameter_count(self)
 
     def architecture_digest(self) -> "hashlib._Hash":
+        """Searches store this and compare it, so the text that is hashed must stay as it is."""
         return hashlib.sha256(repr((self.spec.layers, self.spec.head.kind, self.spec.head.sources)).encode())
 
     def describe(self) -> dict[str, Any]:
@@ -96,22 +77,18 @@ class Detector(nn.Module):
     def fused(self) -> "Detector":
         """A copy for inference, with BatchNorm folded into the convolutions."""
         model = copy.deepcopy(self).eval().requires_grad_(False)
-        for module in list(model.modules()):
-            if isinstance(module, blocks.Conv):
-                module.fuse()
+        fusing.fuse(model)
         return model
 
-    @torch.no_grad()
     def load_unfused(self, source: "Detector") -> None:
         """Give this fused model the weights of `source.fused()`, in place. They must have one architecture."""
-        values = _tensors_by_name(source) | _folded_weights(source)
-        own = _tensors_by_name(self)
-        torch._foreach_copy_(list(own.values()), [values[name] for name in own])
+        fusing.copy_fused(source, self, source.spec.norm_eps)
 
     def freeze(self, numbers: Sequence[int]) -> None:
         """One number freezes that many first layers, and several freeze those layers. The head is the last."""
         parts = [*self.layers, self.head]
-        for number in range(numbers[0]) if len(numbers) == 1 else numbers:
+        frozen = range(numbers[0]) if len(numbers) == 1 else numbers
+        for number in frozen:
             if number >= len(parts):
                 raise InputError(f"--freeze reaches layer {number}", f"This model has layers 0 to {len(parts) - 1}.")
             parts[number].requires_grad_(False)
@@ -126,79 +103,29 @@ class Detector(nn.Module):
         ]
         return [module.weight for module in (stem, *outputs)]
 
-    def _apply_style(self) -> None:
+    def _apply_norms_and_activations(self) -> None:
         for name, module in list(self.named_modules()):
             if isinstance(module, nn.BatchNorm2d):
                 module.eps, module.momentum = self.spec.norm_eps, NORM_MOMENTUM
             elif isinstance(module, nn.SiLU):
-                self.set_submodule(name, blocks.activation(self.spec.activation))
+                self.set_submodule(name, activation(self.spec.activation))
         for layer, module in zip(self.spec.layers, self.layers, strict=True):
-            for name, activation in layer.activations.items():
-                module.set_submodule(name, blocks.activation(activation))
-        # A layer that leads to no output would get no gradient, which DDP does not allow.
+            for path, name in layer.activations.items():
+                module.set_submodule(path, activation(name))
+
+    def _freeze_dead_ends(self) -> None:
+        """A layer that leads to no output would get no gradient, which DDP does not allow."""
         needed = set(self.spec.head.sources)
         for number in reversed(range(len(self.layers))):
             self.layers[number].requires_grad_(number in needed)
-            needed.update(self.spec.layers[number].sources if number in needed else ())
+            if number in needed:
+                needed.update(self.spec.layers[number].sources)
 
 
-def _build(layer: Layer, number: int, inputs: list[Tensor], budget: int) -> tuple[nn.Module, Tensor]:
-    """A layer's module and its output. Its size is checked before any memory is taken for it."""
-
-    def construct() -> nn.Module:
-        widths = itertools.chain([inputs[0].shape[1]], itertools.repeat(layer.arguments.get("channels", 0)))
-        copies = [
-            blocks.BLOCKS[layer.block](width, **layer.arguments) for width in itertools.islice(widths, layer.copies)
-        ]
-        return blocks.chain(copies) if layer.copies > 1 else copies[0]
-
-    try:
-        with torch.device("meta"):
-            if _parameter_count(construct()) > budget:
-                raise InputError(
-                    f"the model passes the limit of {MAX_PARAMETERS:,} parameters", "Check its width and channels."
-                )
-        module = construct().eval()
-        with torch.no_grad():
-            output = module(*inputs)
-        if not 1 <= output.shape[2] <= 4 * _PROBE_SIDE:
-            raise ValueError("its output is far larger than the image")
-    except (RuntimeError, ValueError, TypeError, IndexError, ZeroDivisionError) as error:
-        shapes = " and ".join(f"{x.shape[1]} channels at stride {_PROBE_SIDE / x.shape[2]:g}" for x in inputs)
-        raise InputError(
-            f"layer {number} ({layer.block}) does not fit its input of {shapes}: {str(error).rstrip('.')}",
-            "Check its sources and arguments.",
-        ) from None
-    return module, output
-
-
-def _tensors_by_name(model: nn.Module) -> dict[str, Tensor]:
-    return dict(itertools.chain(model.named_parameters(), model.named_buffers()))
-
-
-def _folded_weights(model: Detector) -> dict[str, Tensor]:
-    """The kernels and biases that `Conv.fuse` would give, by name. Each operation serves all layers at once."""
-    layers: dict[str, Any] = {
-        name: module
-        for name, module in model.named_modules()
-        if isinstance(module, blocks.Conv) and isinstance(module.norm, nn.BatchNorm2d)
-    }
-    if not layers:
-        return {}
-    norms = [layer.norm for layer in layers.values()]
-    mean, variance, gain, shift = (
-        torch.cat([getattr(norm, part) for norm in norms]) for part in ("running_mean", "running_var", "weight", "bias")
-    )
-    inverse_deviation = torch.rsqrt(variance + model.spec.norm_eps)
-    widths = [norm.num_features for norm in norms]
-    factors = (gain * inverse_deviation).view(-1, 1, 1, 1).split(widths)
-    kernels = torch._foreach_mul([layer.conv.weight for layer in layers.values()], factors)
-    biases = (shift - mean * inverse_deviation * gain).split(widths)
-    weights = {}
-    for name, kernel, bias in zip(layers, kernels, biases, strict=True):
-        weights[f"{name}.conv.weight"], weights[f"{name}.conv.bias"] = kernel, bias
-    return weights
-
-
-def _parameter_count(module: nn.Module) -> int:
-    return sum(parameter.numel() for parameter in module.parameters())
+def _build_head(spec: ModelSpec, levels: Sequence[Tensor], class_count: int) -> Head:
+    """`levels` are the probe's outputs of the layers that the head reads."""
+    if any(PROBE_SIDE % level.shape[2] for level in levels):
+        cause = "the head's maps are no whole fractions of the image"
+        raise InputError(cause, "Check the layers' strides and padding.", spec.name)
+    strides = [PROBE_SIDE // level.shape[2] for level in levels]
+    return spec.head.build([level.shape[1] for level in levels], strides, class_count)

@@ -7,8 +7,8 @@ import torch
 from boxwright.models import weights
 from boxwright.models.detector import Detector
 from boxwright.models.foreign import darknet
-from boxwright.models.heads.anchor_fit import GOOD_RECALL, TRAINED_RECALL, fit_anchors
-from boxwright.models.heads.anchor_free import AnchorFreeHead
+from boxwright.models.spec import ModelSpec
+from boxwright.models.transfer import transfer
 from boxwright.utils import images
 from boxwright.utils.data.dataset import Dataset
 from boxwright.utils.options.hyp import Hyp, notice_unused
@@ -30,19 +30,9 @@ class Start:
 
 
 def prepare(start: Start, hyp: Hyp, dataset: Dataset) -> Detector:
-    """Build the model for this dataset's classes, fit its anchors and transfer weights into it."""
+    """Build the model for this dataset's classes, fit its head to the boxes and transfer weights into it."""
     source, state = weights.read_for_transfer(start.weights, start.cfg) if start.weights else (None, {})
-    if source and (not start.cfg or weights.is_darknet(start.weights)):
-        spec = source.spec
-    else:
-        spec = weights.read_spec(start.cfg or DEFAULT_CFG)
-        if source and isinstance(source.head, AnchorFreeHead) and spec.layers == source.spec.layers:
-            # Its usual width follows the class count, and another width would lose the whole class branch.
-            spec = spec.with_head(class_width=source.head.class_width)
-    if spec.name.endswith(".cfg") and (start.cfg or weights.is_darknet(start.weights)):
-        darknet.tell_unused(spec.name, len(dataset.names))
-    if spec.head.kind == "anchor" and round(hyp.anchors):
-        spec = spec.with_head(anchors=(), anchor_count=round(hyp.anchors))
+    spec = _choose_spec(start, source, hyp, len(dataset.names))
 
     # Every rank starts from the same weights, whatever its own generators are seeded with.
     with torch.random.fork_rng(devices=[]):
@@ -50,11 +40,24 @@ def prepare(start: Start, hyp: Hyp, dataset: Dataset) -> Detector:
         model = Detector(spec, dataset.names)
         model.image_size = images.fit_to_stride(start.image_size or model.image_size, model.stride)
         if start.fits_anchors:
-            is_trained = hyp.fit_to_run and source is not None and source.spec.head.anchors == spec.head.anchors
-            enough = TRAINED_RECALL if is_trained else GOOD_RECALL
-            if (fitted := fit_anchors(model, dataset.splits["train"], hyp.anchor_t, enough)) != model.spec:
-                model = Detector(fitted, dataset.names, model.image_size)
+            source_head = source.spec.head if source else None
+            fitted = model.head.fitted_spec(dataset.splits["train"], model.image_size, hyp, source_head)
+            if fitted != model.spec.head:
+                model = Detector(spec.with_head(fitted), dataset.names, model.image_size)
     notice_unused(hyp, model.head.hyp_group)
     if source:
-        weights.transfer(source, state, model)
+        transfer(source, state, model)
     return model
+
+
+def _choose_spec(start: Start, source: Detector | None, hyp: Hyp, class_count: int) -> ModelSpec:
+    """The architecture of --cfg, else that of --weights, else the default one."""
+    is_darknet = weights.is_darknet(start.weights)
+    if source and (is_darknet or not start.cfg):
+        spec = source.spec
+    else:
+        spec = weights.read_spec(start.cfg or DEFAULT_CFG, start.plugin)
+    if spec.name.endswith(".cfg") and (is_darknet or start.cfg):
+        darknet.tell_unused(spec.name, class_count)
+    source_head = source.spec.head if source and source.spec.layers == spec.layers else None
+    return spec.with_head(spec.head.for_run(hyp, source_head))

@@ -1,42 +1,28 @@
-"""From any model or weights file to a Detector, and from one Detector's weights into another."""
+"""From any model file to a ModelSpec, and from any weights file to a Detector."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from boxwright.models import families
+from boxwright.models import families, published
 from boxwright.models.detector import Detector
-from boxwright.models.foreign import darknet, peer_checkpoint, peer_yaml
+from boxwright.models.foreign import darknet, peer_checkpoint, peer_yaml, pickles
 from boxwright.models.spec import ModelSpec
+from boxwright.models.transfer import match_names
 from boxwright.utils import errors
-from boxwright.utils.data import cache
-from boxwright.utils.data.sources import download
 from boxwright.utils.errors import InputError, blame
 from boxwright.utils.plugin import NO_PLUGIN, Plugin
-from boxwright.utils.system import console, files, text
+from boxwright.utils.system import files, text
 from boxwright.utils.training.checkpoint import FORMAT
 
-_LITTLE = 0.5  # of the parameters, below which a transfer is probably a mistake
-# Darknet and Pascal VOC have their own names for six of COCO's classes.
-_COCO_SPELLINGS = {
-    "motorbike": "motorcycle",
-    "aeroplane": "airplane",
-    "sofa": "couch",
-    "pottedplant": "potted plant",
-    "diningtable": "dining table",
-    "tvmonitor": "tv",
-}
-_RELEASES = {
-    r"yolov5[nsmlx]6?\.pt": ("https://github.com/ultralytics/yolov5/releases/download/v7.0", "GPL-3.0"),
-    r"(yolov5[nsmlx]6?u|yolov8[nsmlx]|yolo11[nsmlx])\.pt": (
-        "https://github.com/ultralytics/assets/releases/download/v8.4.0",
-        "AGPL-3.0",
-    ),
-}
+__all__ = ["find_weights", "is_darknet", "match_names", "read_for_transfer", "read_spec", "read_weights", "restore"]
+
+# What a reader may raise when a file's structure is not the one that it expects.
+_STUMBLES = (AttributeError, LookupError, TypeError, ValueError, ArithmeticError, RuntimeError, StopIteration)
 
 
 def read_spec(name: str, plugin: Plugin = NO_PLUGIN) -> ModelSpec:
@@ -48,7 +34,8 @@ def read_spec(name: str, plugin: Plugin = NO_PLUGIN) -> ModelSpec:
     with _understanding(path):
         content = text.read_yaml(path)
         title = Path(name).stem if path.parent == families.FOLDER else name
-        return (peer_yaml.read if "backbone" in content else families.read)(content, title, letter)
+        read = peer_yaml.read if "backbone" in content else families.read
+        return read(content, title, letter)
 
 
 def is_darknet(weights: str) -> bool:
@@ -76,56 +63,6 @@ def restore(checkpoint: dict[str, Any], plugin: Plugin = NO_PLUGIN) -> Detector:
     return model
 
 
-def transfer(source: Detector, state: dict[str, Tensor], model: Detector) -> None:
-    """Copy every tensor that fits, and the head's rows of the classes that both models have. Says what was copied."""
-    own = model.state_dict()
-    numbers = match_names(source.names, model.names)
-    rows_of, source_rows_of = model.head.class_rows(), source.head.class_rows()
-    copied = 0
-    parameters = dict(model.named_parameters())
-    for key, tensor in ((key, tensor) for key, tensor in state.items() if key in own):
-        layer = key.removeprefix("head.").rpartition(".")[0]
-        if layer in rows_of:
-            if rows_of[layer] != source_rows_of[layer] or tensor.shape[1:] != own[key].shape[1:]:
-                continue
-            anchors, lead = rows_of[layer]
-            pairs = [*((row, row) for row in range(lead)), *((lead + new, lead + old) for old, new in numbers.items())]
-            new_rows, old_rows = [new for new, _ in pairs], [old for _, old in pairs]
-            own[key].unflatten(0, (anchors, -1))[:, new_rows] = tensor.unflatten(0, (anchors, -1))[:, old_rows]
-            copied += len(pairs) * anchors * tensor[0].numel()
-        elif tensor.shape == own[key].shape:
-            own[key].copy_(tensor)
-            copied += tensor.numel() if key in parameters else 0
-
-    share = copied / model.parameter_count
-    console.say(f"Weights: {copied:,} of {model.parameter_count:,} parameters ({share:.1%}) are transferred.")
-    if share < _LITTLE:
-        console.warn(
-            "little was transferred. If --cfg is not meant to differ from the weights' own architecture, drop it."
-        )
-    rows_moved = any(
-        f"head.{layer}.bias" in state and rows == source_rows_of.get(layer) for layer, rows in rows_of.items()
-    )
-    kept = numbers if rows_moved and share >= _LITTLE else {}
-    groups = {
-        "kept": [model.names[new] for new in kept.values()],
-        "new": [name for number, name in enumerate(model.names) if number not in kept.values()],
-        "dropped": [name for number, name in enumerate(source.names) if number not in kept],
-    }
-    console.table((f"classes {verb}", console.listing(names) or "none") for verb, names in groups.items())
-
-
-def match_names(names: Sequence[str], others: Sequence[str]) -> dict[int, int]:
-    """For each of `names` that is among `others`, its number there. Spelling counts only where it tells two apart."""
-
-    def plain(name: str) -> str:
-        return _COCO_SPELLINGS.get(name.casefold(), name.casefold())
-
-    numbers = {key(name): number for key in (plain, str) for number, name in enumerate(others)}
-    found = {number: numbers.get(name, numbers.get(plain(name))) for number, name in enumerate(names)}
-    return {number: other for number, other in found.items() if other is not None}
-
-
 def _read(name: str, cfg: str, partial: bool) -> tuple[Detector, dict[str, Tensor]]:
     path = find_weights(name)
     if path.suffix == ".onnx":
@@ -135,7 +72,7 @@ def _read(name: str, cfg: str, partial: bool) -> tuple[Detector, dict[str, Tenso
     with _understanding(path):
         if is_darknet(name):
             return darknet.read_weights(path, cfg, partial)
-        checkpoint = peer_checkpoint.unpickle(path)
+        checkpoint = pickles.unpickle(path)
         if "format" in checkpoint and "architecture" in checkpoint:
             files.check_format(checkpoint["format"], FORMAT)
             model = restore(checkpoint)
@@ -151,15 +88,8 @@ def _read(name: str, cfg: str, partial: bool) -> tuple[Detector, dict[str, Tenso
 def find_weights(name: str) -> Path:
     """A weights file, fetched from its makers' release if it is one of theirs and is not on disk."""
     path = Path(name).expanduser()
-    for pattern, (address, licence) in _RELEASES.items():
-        if not path.exists() and re.fullmatch(pattern, name):
-            with files.locked(cache.folder() / "weights.lock"):
-                if not path.exists():
-                    console.say(
-                        f"Fetching {address}/{name}. These weights are Ultralytics', under the {licence} licence, "
-                        "which may extend to models trained from them."
-                    )
-                    download.fetch(f"{address}/{name}", path, f"Fetch it yourself, and put it into {Path.cwd()}.")
+    if not path.exists():
+        published.fetch_if_published(name)
     if not path.is_file():
         raise InputError("no such weights file", "Check the path.", name)
     return path
@@ -171,21 +101,11 @@ def _understanding(path: str | Path) -> Iterator[None]:
     with blame(path):
         try:
             yield
-        except (
-            AttributeError,
-            LookupError,
-            TypeError,
-            ValueError,
-            ArithmeticError,
-            RuntimeError,
-            StopIteration,
-        ) as error:
-            if errors.as_failure(error):
+        except _STUMBLES as error:
+            if errors.as_failure(error) or errors.is_from_plugin(error):
                 raise
-            cause = (
-                f"it lacks {error}" if isinstance(error, KeyError) else " ".join(str(error).split())[:200].rstrip(".")
-            )
-            raise InputError(
-                f"not a model that can be read: {cause}",
-                "Check that the file is whole, and of a kind that docs/models.md lists.",
-            ) from None
+            detail = " ".join(str(error).split())[:200].rstrip(".")
+            if isinstance(error, KeyError):
+                detail = f"it lacks {detail}"
+            remedy = "Check that the file is whole, and of a kind that docs/models.md lists."
+            raise InputError(f"not a model that can be read: {detail}", remedy) from None

@@ -8,10 +8,10 @@ import torch
 import torchvision
 from helpers import HEADS, loss_terms
 
-from boxwright.models import weights
 from boxwright.models.detector import Detector
 from boxwright.models.heads import anchor_fit, task_aligned
 from boxwright.models.inference.suppression import Suppression
+from boxwright.models.transfer import transfer
 from boxwright.models.weights import read_spec
 from boxwright.utils.boxes import complete_iou
 from boxwright.utils.options.hyp import Hyp
@@ -147,7 +147,7 @@ def test_fine_tuning_keeps_the_rows_of_classes_with_the_same_name(cfg, capsys):
     source, model = (
         Detector(read_spec(cfg), names).eval() for names in (["cat", "dog", "emu"], ["Emu", "fox", "cat", "gnu"])
     )
-    weights.transfer(source, source.state_dict(), model)
+    transfer(source, source.state_dict(), model)
     images = torch.rand(1, 3, 64, 64)
     old, new = source.predict(images), model.predict(images)
     torch.testing.assert_close(new.scores[..., [0, 2]], old.scores[..., [2, 0]])

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from boxwright.models.detector import Detector
-from boxwright.models.spec import HeadSpec, Layer, ModelSpec, make_layer
+from boxwright.models.heads.anchor import AnchorSpec
+from boxwright.models.spec import Layer, ModelSpec, make_layer
 from boxwright.utils.data.sources.record import MAX_CLASSES
 from boxwright.utils.data.sources.spec import load_names
 from boxwright.utils.errors import InputError, blame
@@ -68,6 +69,7 @@ class Config:
     image_size: int
     output_layers: dict[int, int]  # the level of each convolution that our head stands for
     filters: list[int]  # what the cfg says of those
+    anchor_counts: list[int]  # by level
     unused_keys: list[str]
 
 
@@ -95,8 +97,7 @@ def read_cfg(path: Path) -> Config:
             )
         filters.append(last.arguments["channels"])
         layers[number - 1] = make_layer("identity", last.sources, {}, last.line)
-    head = HeadSpec(
-        "anchor",
+    head = AnchorSpec(
         tuple(yolos),
         anchors=tuple(map(_anchors, yolos.values())),
         centre_ranges=tuple(section.get("scale_x_y", float, 1.0, 0.1, 4) for section in yolos.values()),
@@ -106,15 +107,16 @@ def read_cfg(path: Path) -> Config:
     size = max(net.get(side, int, 416, 16, MAX_IMAGE_SIZE) for side in ("width", "height"))
     unused = dict.fromkeys(key for section in (net, *sections) for key in section.values if key not in section.used)
     outputs = {number - 1: level for level, number in enumerate(yolos)}
-    return Config(
-        ModelSpec(str(path), tuple(layers), head, norm_eps=NORM_EPS), class_count, size, outputs, filters, list(unused)
-    )
+    spec = ModelSpec(str(path), tuple(layers), head, norm_eps=NORM_EPS)
+    anchor_counts = [len(row) // 2 for row in head.anchors]
+    return Config(spec, class_count, size, outputs, filters, anchor_counts, list(unused))
 
 
 def tell_unused(cfg: str, class_count: int) -> None:
     """Say what a training run does not take from this cfg."""
     config = read_cfg(Path(cfg))
-    if config.filters != (fitting := [len(row) // 2 * (5 + class_count) for row in config.spec.head.anchors]):
+    fitting = [count * (5 + class_count) for count in config.anchor_counts]
+    if config.filters != fitting:
         console.notice(
             f"{cfg}: the heads follow the dataset's {class_count} classes, "
             f"with filters={fitting[0]} in place of {config.filters[0]}."
@@ -140,7 +142,8 @@ def read_weights(path: Path, cfg: str, partial: bool) -> tuple[Detector, dict[st
     layers = [_keys(model, config, number) for number in range(len(model.layers))]
     ends = header + 4 * np.cumsum([sum(state[key].numel() for key in keys) for keys in layers])
     # A backbone's name says so. A file named .weights that happens to end after a layer was cut off.
-    if size != ends[-1] and not (partial and size in ends and path.suffix != ".weights"):
+    is_backbone = partial and size in ends and path.suffix != ".weights"
+    if size != ends[-1] and not is_backbone:
         cause = f"it has {size:,} bytes, and {cfg_path} needs {ends[-1]:,}"
         raise InputError(
             cause,
@@ -213,17 +216,7 @@ def _layer(section: Section, number: int) -> Layer:
     match section.kind:
         case "convolutional" | "conv":
             block, activation = "conv", section.get("activation", str, "logistic")
-            kernel, dilation = section.get("size", int, 1), section.get("dilation", int, 1)
-            padding = kernel // 2 if section.get("pad", bool, False) else section.get("padding", int, 0)
-            arguments = {
-                "channels": section.get("filters", int),
-                "kernel": kernel,
-                "padding": padding * dilation,
-                "dilation": dilation,
-            }
-            arguments |= {key: section.get(key, int, 1) for key in ("stride", "groups")} | {
-                "norm": section.get("batch_normalize", bool, False)
-            }
+            arguments = _convolution_arguments(section)
         case "route":
             block, sources = "concat", earlier("layers")
             arguments = {"groups": section.get("groups", int, 1), "group": section.get("group_id", int, 0)}
@@ -253,15 +246,27 @@ def _layer(section: Section, number: int) -> Layer:
                 "These are: convolutional, route, shortcut, maxpool, upsample, dropout and yolo.",
             )
     layer = make_layer(block, sources, arguments, section.line)
-    return (
-        dataclasses.replace(layer, activations={"activation": _ACTIVATIONS.get(activation, activation)})
-        if activation
-        else layer
-    )
+    if not activation:
+        return layer
+    return dataclasses.replace(layer, activations={"activation": _ACTIVATIONS.get(activation, activation)})
+
+
+def _convolution_arguments(section: Section) -> dict[str, Any]:
+    kernel, dilation = section.get("size", int, 1), section.get("dilation", int, 1)
+    padding = kernel // 2 if section.get("pad", bool, False) else section.get("padding", int, 0)
+    return {
+        "channels": section.get("filters", int),
+        "kernel": kernel,
+        "padding": padding * dilation,
+        "dilation": dilation,
+        "stride": section.get("stride", int, 1),
+        "groups": section.get("groups", int, 1),
+        "norm": section.get("batch_normalize", bool, False),
+    }
 
 
 def _anchors(section: Section) -> tuple[float, ...]:
     sides = section.get("anchors", tuple[float, ...])
-    section.get("num", int, 0)
+    section.used.add("num")  # it only repeats their count
     mask = section.get("mask", tuple[int, ...], tuple(range(len(sides) // 2)), 0, len(sides) // 2 - 1)
     return tuple(side for number in mask for side in sides[2 * number : 2 * number + 2])

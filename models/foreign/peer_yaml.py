@@ -1,11 +1,13 @@
 """YOLOv5's and Ultralytics' model yaml: rows of source, repeats, block and arguments."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from boxwright.models.families import read_anchors
-from boxwright.models.spec import HeadSpec, Layer, ModelSpec, Scale, make_layer
+from boxwright.models.heads.anchor import AnchorSpec
+from boxwright.models.heads.anchor_free import AnchorFreeSpec
+from boxwright.models.heads.base import HeadSpec
+from boxwright.models.spec import Layer, ModelSpec, Scale, make_layer
 from boxwright.utils.errors import InputError, blame, suggest
 from boxwright.utils.options.fields import checked
 
@@ -36,26 +38,14 @@ _OTHER_TASKS = {"Segment": "segmentation", "Pose": "pose", "OBB": "oriented-box"
 def read(content: Mapping[str, Any], name: str, letter: str = "") -> ModelSpec:
     """A spec from a yaml file's text, or from the typed copy in a checkpoint."""
     scale, letter = _scale(content, str(content.get("scale") or letter))
-    rows = [
-        pair
-        for part in ("backbone", "head")
-        for pair in zip(content[part], getattr(content[part], "lines", [0] * len(content[part])), strict=True)
-    ]
-    refuse_other_task(str(rows[-1][0][2]))
+    *rows, (head_row, head_line) = _with_lines(content["backbone"]) + _with_lines(content["head"])
+    refuse_other_task(str(head_row[2]))
     layers = []
-    for number, (row, line) in enumerate(rows[:-1]):
+    for number, (row, line) in enumerate(rows):
         with blame("", line):
-            layers.append(_layer(row, number, line, scale, nested=letter in ("m", "l", "x")))
-    (sources, _, block, arguments), line = rows[-1]
-    with blame("", line):
-        if block != "Detect":
-            raise InputError(f"the head '{block}' is not supported", "Use a model that ends in Detect.")
-        if len(arguments) > 1 and "anchors" in content:
-            head = HeadSpec("anchor", _sources(sources, len(layers)), **read_anchors(content["anchors"]))
-        else:
-            head = HeadSpec(
-                "anchor_free", _sources(sources, len(layers)), separable=any(layer.block == "c3k2" for layer in layers)
-            )
+            layers.append(_layer(row, number, line, scale, letter))
+    with blame("", head_line):
+        head = _head(head_row, content, layers)
     return ModelSpec(name, tuple(layers), head, _activation(content.get("activation") or "nn.SiLU()"))
 
 
@@ -68,10 +58,26 @@ def refuse_other_task(head: str) -> None:
             )
 
 
+def _with_lines(rows: Any) -> list[tuple[Any, int]]:
+    """Each row with its line in the file. The copy in a checkpoint has no lines."""
+    return list(zip(rows, getattr(rows, "lines", [0] * len(rows)), strict=True))
+
+
+def _head(row: Any, content: Mapping[str, Any], layers: Sequence[Layer]) -> HeadSpec:
+    written_sources, _, block, arguments = row
+    if block != "Detect":
+        raise InputError(f"the head '{block}' is not supported", "Use a model that ends in Detect.")
+    sources = _sources(written_sources, len(layers))
+    if len(arguments) > 1 and "anchors" in content:
+        return AnchorSpec.from_yaml(sources, content)
+    return AnchorFreeSpec(sources, separable=any(layer.block == "c3k2" for layer in layers))
+
+
 def _scale(content: Mapping[str, Any], letter: str) -> tuple[Scale, str]:
     """The scale with this letter or, if there is none, the first. Also returns its letter."""
     row = content.get("depth_multiple", 1), content.get("width_multiple", 1)
-    if scales := content.get("scales"):
+    scales = content.get("scales")
+    if scales:
         letter = letter or next(iter(scales))
         if letter not in scales:
             raise InputError(f"it has no size '{letter}'", suggest(letter, scales))
@@ -79,19 +85,20 @@ def _scale(content: Mapping[str, Any], letter: str) -> tuple[Scale, str]:
     return Scale(*checked("the model's scale", row, tuple[float, ...], 0.01, 1e5)), letter
 
 
-def _layer(row: Any, number: int, line: int, scale: Scale, nested: bool) -> Layer:
+def _layer(row: Any, number: int, line: int, scale: Scale, letter: str) -> Layer:
     if not isinstance(row, list) or len(row) != 4 or not isinstance(row[3], list):
         raise InputError(f"layer {number} is not a row of four", "Write [source, repeats, block, [arguments]].")
     sources, repeats, their_block, values = row
     if their_block not in BLOCKS:
         raise InputError(f"the block '{their_block}' is not supported", f"These are: {', '.join(BLOCKS)}.")
-    block, names = BLOCKS[their_block][0], BLOCKS[their_block][1].split()
+    block, signature = BLOCKS[their_block]
+    names = signature.split()
     if len(values) > len(names):
         raise InputError(
             f"{their_block} has {len(values)} arguments", f"Give at most {len(names)}: {', '.join(names)}."
         )
     arguments = {name: value for name, value in zip(names, values, strict=False) if name != "_"}
-    if block == "c3k2" and nested:
+    if block == "c3k2" and letter in ("m", "l", "x"):
         arguments["nested"] = True
     return make_layer(block, _sources(sources, number), {"repeats": repeats, **arguments}, line, scale)
 

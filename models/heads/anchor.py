@@ -1,22 +1,81 @@
 """YOLOv5's and Darknet's head: its layers, its assignment and its loss."""
 
+import dataclasses
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from boxwright.models.heads.base import PRIOR_SIDE, Head, Predictions, cell_positions
-from boxwright.models.spec import HeadSpec
+from boxwright.models.heads import anchor_fit
+from boxwright.models.heads.base import PRIOR_SIDE, ClassRows, Head, HeadSpec, Predictions, cell_positions
 from boxwright.utils.boxes import Array, complete_iou, to_corners
+from boxwright.utils.data.split import Split
+from boxwright.utils.errors import InputError
 from boxwright.utils.images import Size
+from boxwright.utils.options.fields import checked
 from boxwright.utils.options.hyp import Hyp
 from boxwright.utils.training.loss import PADDING_CLASS, Loss, LossSums, pad_targets
 
+MAX_ANCHORS = 32  # on a level
+_MAX_ANCHOR_SIDE = 1e5
 _MAX_EXPONENT = 8
 _FOCAL_ALPHA = 0.25
+
+
+@dataclass(frozen=True)
+class AnchorSpec(HeadSpec):
+    kind = "anchor"
+
+    # By level: anchors as (width, height, width, ...) in pixels. Or only their number, until they are fitted.
+    anchors: tuple[tuple[float, ...], ...] = ()
+    anchor_count: int = 0
+    # By level, how far a centre reaches in cells and whether sizes are exponential. Empty means YOLOv5's 2, and no.
+    centre_ranges: tuple[float, ...] = ()
+    exponential: tuple[bool, ...] = ()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.anchors:
+            fits = len(self.anchors) == len(self.sources) and all(map(_is_row_of_anchors, self.anchors))
+        else:
+            fits = 1 <= self.anchor_count <= MAX_ANCHORS
+        if not fits:
+            remedy = f"Give each level 1 to {MAX_ANCHORS} pairs of width and height above 0, or give their number."
+            raise InputError(f"the anchors do not fit the head's {len(self.sources)} levels", remedy)
+
+    @classmethod
+    def yaml_keys(cls) -> list[str]:
+        return ["anchors"]
+
+    @classmethod
+    def from_yaml(cls, sources: tuple[int, ...], settings: Mapping[str, Any]) -> HeadSpec:
+        """`anchors` is a row of sizes for each level, or their number."""
+        anchors = settings.get("anchors", 0)
+        if isinstance(anchors, list):
+            return cls(sources, anchors=tuple(checked("anchors", row, tuple[float, ...]) for row in anchors))
+        return cls(sources, anchor_count=round(checked("anchors", anchors, float)))
+
+    def build(self, inputs: Sequence[int], strides: Sequence[int], class_count: int) -> Head:
+        return AnchorHead(self, inputs, strides, class_count)
+
+    def for_run(self, hyp: Hyp, start: HeadSpec | None) -> HeadSpec:
+        count = round(hyp.anchors)
+        return dataclasses.replace(self, anchors=(), anchor_count=count) if count else self
+
+
+def _is_row_of_anchors(sides: Sequence[float]) -> bool:
+    count, is_odd = divmod(len(sides), 2)
+    return not is_odd and 1 <= count <= MAX_ANCHORS and all(0 < side < _MAX_ANCHOR_SIDE for side in sides)
+
+
+def _default_anchors(count: int, stride: int) -> list[float]:
+    """A row for a level whose anchors were only counted: squares from 2 to 8 strides wide."""
+    sides = [stride * 2 * 4 ** ((number + 0.5) / count) for number in range(count)]
+    return [value for side in sides for value in (side, side)]
 
 
 class AnchorHead(Head):
@@ -24,23 +83,21 @@ class AnchorHead(Head):
 
     hyp_group = "anchor"
     export_layout = "yolov5"
+    spec: AnchorSpec
     anchors: Tensor  # (anchors of all levels, 2) in pixels
 
-    def __init__(self, spec: HeadSpec, inputs: Sequence[int], strides: Sequence[int], class_count: int) -> None:
-        super().__init__()
-        self.strides, self.class_count = strides, class_count
+    def __init__(self, spec: AnchorSpec, inputs: Sequence[int], strides: Sequence[int], class_count: int) -> None:
+        super().__init__(spec, strides, class_count)
         self.centre_ranges = spec.centre_ranges or (2.0,) * len(strides)
         self.exponential = spec.exponential or (False,) * len(strides)
-        # Until they are fitted, anchors that were only counted are squares from 2 to 8 strides wide.
-        spread = [2 * 4 ** ((number + 0.5) / spec.anchor_count) for number in range(spec.anchor_count) for _ in "wh"]
-        rows = spec.anchors or [[stride * side for side in spread] for stride in strides]
+        rows = spec.anchors or [_default_anchors(spec.anchor_count, stride) for stride in strides]
         self.anchor_counts = [len(row) // 2 for row in rows]
-        self.register_buffer(
-            "anchors", torch.tensor([float(side) for row in rows for side in row]).view(-1, 2), persistent=False
-        )
+        sides = torch.tensor([float(side) for row in rows for side in row])
+        self.register_buffer("anchors", sides.view(-1, 2), persistent=False)
         self.outputs = nn.ModuleList()
         for channels, count, stride in zip(inputs, self.anchor_counts, strides, strict=True):
-            self.outputs.append(output := nn.Conv2d(channels, count * (5 + class_count), 1))
+            output = nn.Conv2d(channels, count * (5 + class_count), 1)
+            self.outputs.append(output)
             assert output.bias is not None
             bias = output.bias.detach().view(count, -1)
             bias[:, 4] = math.log(8 / (PRIOR_SIDE / stride) ** 2)
@@ -50,6 +107,7 @@ class AnchorHead(Head):
         return [output(level) for output, level in zip(self.outputs, features, strict=True)]
 
     def level_anchors(self, level: int) -> Tensor:
+        """(anchors, 2) widths and heights in pixels."""
         first = sum(self.anchor_counts[:level])
         return self.anchors[first : first + self.anchor_counts[level]].float()
 
@@ -57,11 +115,10 @@ class AnchorHead(Head):
         """(..., 4) centres in pixels, from the raw values of some cells and anchors of a level."""
         reach = self.centre_ranges[level]
         centre = (raw[..., :2].sigmoid() * reach - (reach - 1) / 2 + cells) * self.strides[level]
-        growth = (
-            raw[..., 2:4].clamp(max=_MAX_EXPONENT).exp()
-            if self.exponential[level]
-            else (2 * raw[..., 2:4].sigmoid()) ** 2
-        )
+        if self.exponential[level]:
+            growth = raw[..., 2:4].clamp(max=_MAX_EXPONENT).exp()
+        else:
+            growth = (2 * raw[..., 2:4].sigmoid()) ** 2
         return torch.cat([centre, growth * anchors], -1)
 
     def decode(self, outputs: Sequence[Tensor]) -> Predictions:
@@ -79,9 +136,25 @@ class AnchorHead(Head):
     def build_loss(self, hyp: Hyp, image_size: int) -> Loss:
         return AnchorLoss(self, hyp, image_size)
 
-    def class_rows(self) -> dict[str, tuple[int, int]]:
-        """The layers that have a row for each class: their anchors, and the rows before each anchor's first class."""
-        return {f"outputs.{level}": (count, 5) for level, count in enumerate(self.anchor_counts)}
+    def class_rows(self) -> dict[str, ClassRows]:
+        return {f"outputs.{level}": ClassRows(count, leading=5) for level, count in enumerate(self.anchor_counts)}
+
+    def fitted_spec(self, split: Split, image_size: int, hyp: Hyp, start: HeadSpec | None) -> HeadSpec:
+        """With new anchors if the spec has only their number, or if too few boxes match one."""
+        is_trained = hyp.fit_to_run and isinstance(start, AnchorSpec) and start.anchors == self.spec.anchors
+        enough = anchor_fit.TRAINED_RECALL if is_trained else anchor_fit.GOOD_RECALL
+        sizes = anchor_fit.box_sizes(split, image_size)
+        anchors = anchor_fit.refit(self.anchors.numpy(), sizes, hyp.anchor_t, enough if self.spec.anchors else None)
+        if anchors is None:
+            return self.spec
+
+        # The smallest anchors go to the finest level.
+        rows: list[tuple[float, ...]] = [()] * len(self.strides)
+        for level in sorted(range(len(rows)), key=lambda level: self.strides[level]):
+            count = self.anchor_counts[level]
+            rows[level] = tuple(side for anchor in anchors[:count] for side in anchor)
+            anchors = anchors[count:]
+        return dataclasses.replace(self.spec, anchors=tuple(rows), anchor_count=0)
 
 
 class AnchorSlots(NamedTuple):
@@ -94,7 +167,7 @@ class AnchorSlots(NamedTuple):
 def match_anchors(
     targets: Tensor, anchors: Tensor, stride: int, rows: int, columns: int, threshold: float
 ) -> AnchorSlots:
-    """YOLOv5's assignment on one level."""
+    """YOLOv5's assignment on one level, of padded (room, 6) targets to its (anchors, 2) sizes."""
     low, high = targets[:, 2:4], targets[:, 4:6]
     ratios = (high - low)[:, None] / anchors
     is_real = targets[:, 1:2] != PADDING_CLASS
@@ -108,9 +181,8 @@ def match_anchors(
         (above != row) & (above >= 0) & (above < rows),
     ]
     cells = torch.stack([column, row, beside.clamp(0, columns - 1), row, column, above.clamp(0, rows - 1)], 1)
-    return AnchorSlots(
-        cells.view(-1, 1, 3, 2).expand(-1, len(anchors), -1, -1), fits[:, :, None] & torch.stack(inside, 1)[:, None]
-    )
+    positive = fits[:, :, None] & torch.stack(inside, 1)[:, None]
+    return AnchorSlots(cells.view(-1, 1, 3, 2).expand(-1, len(anchors), -1, -1), positive)
 
 
 class AnchorLoss:
@@ -118,24 +190,26 @@ class AnchorLoss:
 
     def __init__(self, head: AnchorHead, hyp: Hyp, image_size: int) -> None:
         self.head, self.hyp = head, hyp
+        self.progress = 0.0
         by_levels = 3 / len(head.strides)
         self.weights = {
             "box": hyp.box * by_levels,
             "obj": hyp.obj * by_levels * (image_size / 640) ** 2,
             "cls": hyp.cls * by_levels * head.class_count / 80,
         }
-        weights = (4.0, 1.0, 0.4) if len(head.strides) == 3 else (4.0, 1.0, 0.25, 0.06, 0.02)
-        self.level_weights = [weights[sorted(head.strides).index(stride)] for stride in head.strides]
+        finest_first = (4.0, 1.0, 0.4) if len(head.strides) == 3 else (4.0, 1.0, 0.25, 0.06, 0.02)
+        self.objectness_weights = [finest_first[sorted(head.strides).index(stride)] for stride in head.strides]
 
     def plan(self, targets: Array, size: Size, device: torch.device) -> list[Tensor]:
         return [torch.from_numpy(pad_targets(targets, device))]
 
     def __call__(self, outputs: Sequence[Tensor], targets: Sequence[Tensor]) -> LossSums:
         levels = [self._level(level, output, targets[0]) for level, output in enumerate(outputs)]
-        sums = torch.stack([sums for sums, _ in levels], 1)
-        return LossSums(sums, torch.stack([normalisers for _, normalisers in levels], 1))
+        sums, normalisers = zip(*levels, strict=True)
+        return LossSums(torch.stack(sums, 1), torch.stack(normalisers, 1))
 
     def _level(self, level: int, output: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """The (3,) sums of one level's terms, and the (3,) counts that make them means."""
         head, hyp, anchors = self.head, self.hyp, self.head.level_anchors(level)
         _, _, rows, columns = output.shape
         raw = output.permute(0, 2, 3, 1).reshape(-1, 5 + head.class_count)  # by image, row, column and anchor
@@ -154,14 +228,14 @@ class AnchorLoss:
         wanted = torch.zeros_like(objectness).scatter_reduce_(
             0, slots.flatten(), (overlap.detach() * positive).flatten(), "amax"
         )
-        obj = self._cross_entropy(objectness, wanted, hyp.obj_pw).sum() * self.level_weights[level]
+        obj = self._cross_entropy(objectness, wanted, hyp.obj_pw).sum() * self.objectness_weights[level]
 
         is_class = truths[..., 1:2] == torch.arange(head.class_count, device=raw.device)
         wanted = (is_class * (1 - hyp.label_smoothing) + hyp.label_smoothing / 2).expand_as(chosen[..., 5:])
         entropy = self._cross_entropy(chosen[..., 5:], wanted, hyp.cls_pw).mean(-1)
         cls = (entropy * positive).sum() * (head.class_count > 1)
 
-        sums = [term * gain for term, gain in zip((box, obj, cls), self.weights.values(), strict=True)]
+        sums = [term * weight for term, weight in zip((box, obj, cls), self.weights.values(), strict=True)]
         count = positive.sum().float()
         return torch.stack(sums), torch.stack([count, torch.full_like(count, len(raw)), count])
 

@@ -1,16 +1,18 @@
 """YOLOv8's head: its layers and its loss."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from boxwright.models.blocks import Conv, DepthwiseConv
-from boxwright.models.heads.base import PRIOR_SIDE, Head, Predictions, cell_positions
-from boxwright.models.heads.task_aligned import Candidates, align_tasks, find_candidates
-from boxwright.models.spec import HeadSpec
+from boxwright.models.blocks.conv import Conv, DepthwiseConv
+from boxwright.models.heads.base import PRIOR_SIDE, ClassRows, Head, HeadSpec, Predictions, cell_positions
+from boxwright.models.heads.task_aligned import AlignedSlots, Candidates, align_tasks, find_candidates
 from boxwright.utils.boxes import Array, complete_iou
 from boxwright.utils.images import Size
 from boxwright.utils.options.hyp import Hyp
@@ -19,72 +21,103 @@ from boxwright.utils.training.loss import Loss, LossSums
 BINS = 16  # of each side's distance
 
 
+@dataclass(frozen=True)
+class AnchorFreeSpec(HeadSpec):
+    kind = "anchor_free"
+
+    separable: bool = False  # each convolution of the class branch is a depthwise one and a 1 x 1
+    class_width: int = 0  # of the class branch; 0 is the one that suits the class count
+
+    @classmethod
+    def yaml_keys(cls) -> list[str]:
+        return ["separable"]
+
+    def build(self, inputs: Sequence[int], strides: Sequence[int], class_count: int) -> Head:
+        return AnchorFreeHead(self, inputs, strides, class_count)
+
+    def for_run(self, hyp: Hyp, start: HeadSpec | None) -> HeadSpec:
+        if not isinstance(start, AnchorFreeSpec):
+            return self
+        # The usual width follows the class count, and another width would lose the start's whole class branch.
+        return dataclasses.replace(self, class_width=start.class_width)
+
+
+class Cells(NamedTuple):
+    """The raw outputs of all cells, in the order of level, row and column."""
+
+    sides: Tensor  # (batch, cells, 4 * bins): left, top, right and bottom
+    logits: Tensor  # (batch, cells, classes)
+    centres: Tensor  # (cells, 2) in pixels
+    strides: Tensor  # (cells, 1)
+
+
 class AnchorFreeHead(Head):
     """For each cell: a distribution over the distance to each side of the box, then the classes."""
 
     hyp_group = "anchor_free"
-    export_layout = "yolov8"
+    spec: AnchorFreeSpec
 
-    def __init__(self, spec: HeadSpec, inputs: Sequence[int], strides: Sequence[int], class_count: int) -> None:
-        super().__init__()
-        self.strides, self.class_count = strides, class_count
-        self.class_width = spec.class_width or max(inputs[0], min(class_count, 100))
+    def __init__(self, spec: AnchorFreeSpec, inputs: Sequence[int], strides: Sequence[int], class_count: int) -> None:
+        class_width = spec.class_width or max(inputs[0], min(class_count, 100))
+        super().__init__(dataclasses.replace(spec, class_width=class_width), strides, class_count)
         box_width = max(4 * BINS, inputs[0] // 4)
 
         def class_conv(channels: int) -> nn.Module:
             if spec.separable:
-                return nn.Sequential(DepthwiseConv(channels, channels, 3), Conv(channels, self.class_width))
-            return Conv(channels, self.class_width, 3)
+                return nn.Sequential(DepthwiseConv(channels, channels, 3), Conv(channels, class_width))
+            return Conv(channels, class_width, 3)
 
         self.box_branches, self.class_branches = nn.ModuleList(), nn.ModuleList()
         for channels, stride in zip(inputs, strides, strict=True):
-            sides, classes = nn.Conv2d(box_width, 4 * BINS, 1), nn.Conv2d(self.class_width, class_count, 1)
+            sides, classes = nn.Conv2d(box_width, 4 * BINS, 1), nn.Conv2d(class_width, class_count, 1)
             self.box_branches.append(nn.Sequential(Conv(channels, box_width, 3), Conv(box_width, box_width, 3), sides))
-            self.class_branches.append(nn.Sequential(class_conv(channels), class_conv(self.class_width), classes))
+            self.class_branches.append(nn.Sequential(class_conv(channels), class_conv(class_width), classes))
             assert sides.bias is not None and classes.bias is not None
             # Boxes start about 4 strides wide. With even bins it is 15, which hardly overlaps a small object.
             sides.bias.detach().copy_(-0.4 * torch.arange(BINS).repeat(4))
             classes.bias.detach().fill_(math.log(5 / class_count / (PRIOR_SIDE / stride) ** 2))
 
     def forward(self, features: Sequence[Tensor]) -> list[Tensor]:
-        branches = zip(self.box_branches, self.class_branches, features, strict=True)
-        return [torch.cat([boxes(level), classes(level)], 1) for boxes, classes, level in branches]
+        return run_branches(self.box_branches, self.class_branches, features)
 
-    def flatten(self, outputs: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """All cells in the order of level, row and column.
-
-        Returns side logits (batch, cells, 4 * BINS), class logits (batch, cells, classes), and each cell's centre in
-        pixels (cells, 2) and stride (cells, 1).
-        """
+    def flatten(self, outputs: Sequence[Tensor]) -> Cells:
         raw = torch.cat([output.permute(0, 2, 3, 1).flatten(1, 2) for output in outputs], 1).float()
-        cells = [cell_positions(output).flatten(0, 1) + 0.5 for output in outputs]
+        levels = [cell_positions(output).flatten(0, 1) + 0.5 for output in outputs]
         strides = torch.cat(
-            [torch.full_like(level[:, :1], stride) for level, stride in zip(cells, self.strides, strict=True)]
+            [torch.full_like(level[:, :1], stride) for level, stride in zip(levels, self.strides, strict=True)]
         )
-        sides, classes = raw.split([4 * BINS, self.class_count], 2)
-        return sides, classes, torch.cat(cells) * strides, strides
+        sides, logits = raw.split([4 * BINS, self.class_count], 2)
+        return Cells(sides, logits, torch.cat(levels) * strides, strides)
 
-    @staticmethod
-    def decode_corners(sides: Tensor, centres: Tensor, strides: Tensor) -> Tensor:
-        """(batch, n, 4) corners in pixels, from (batch, n, 4 * BINS) logits."""
+    def decode_corners(self, sides: Tensor, centres: Tensor, strides: Tensor) -> Tensor:
+        """(batch, n, 4) corners in pixels, from (batch, n, 4 * bins) raw sides of cells."""
+        distances = self._distances(sides) * strides
+        return torch.cat([centres - distances[..., :2], centres + distances[..., 2:]], -1)
+
+    def _distances(self, sides: Tensor) -> Tensor:
+        """(batch, n, 4) in strides."""
         # Bins go before cells: a softmax over 16 adjacent values is several times slower.
         shares = sides.transpose(1, 2).reshape(sides.shape[0], 4, BINS, sides.shape[1]).softmax(2)
         bins = torch.arange(BINS, device=sides.device, dtype=sides.dtype)
-        distances = (shares * bins[:, None]).sum(2).transpose(1, 2) * strides
-        return torch.cat([centres - distances[..., :2], centres + distances[..., 2:]], -1)
+        return (shares * bins[:, None]).sum(2).transpose(1, 2)
 
     def decode(self, outputs: Sequence[Tensor]) -> Predictions:
-        sides, classes, centres, strides = self.flatten(outputs)
-        low, high = self.decode_corners(sides, centres, strides).chunk(2, -1)
-        return Predictions(
-            torch.cat([(low + high) / 2, high - low], -1), torch.ones_like(low[..., :1]), classes.sigmoid()
-        )
+        cells = self.flatten(outputs)
+        low, high = self.decode_corners(cells.sides, cells.centres, cells.strides).chunk(2, -1)
+        boxes = torch.cat([(low + high) / 2, high - low], -1)
+        return Predictions(boxes, torch.ones_like(low[..., :1]), cells.logits.sigmoid())
 
     def build_loss(self, hyp: Hyp, image_size: int) -> Loss:
         return AnchorFreeLoss(self, hyp)
 
-    def class_rows(self) -> dict[str, tuple[int, int]]:
-        return {f"class_branches.{level}.2": (1, 0) for level in range(len(self.strides))}
+    def class_rows(self) -> dict[str, ClassRows]:
+        return {f"class_branches.{level}.2": ClassRows() for level in range(len(self.strides))}
+
+
+def run_branches(box_branches: nn.ModuleList, class_branches: nn.ModuleList, levels: Sequence[Tensor]) -> list[Tensor]:
+    """A (batch, 4 * bins + classes, rows, columns) map for each level."""
+    parts = zip(box_branches, class_branches, levels, strict=True)
+    return [torch.cat([boxes(level), classes(level)], 1) for boxes, classes, level in parts]
 
 
 class AnchorFreeLoss:
@@ -93,29 +126,44 @@ class AnchorFreeLoss:
     def __init__(self, head: AnchorFreeHead, hyp: Hyp) -> None:
         self.head, self.smoothing = head, hyp.label_smoothing
         self.weights = {"box": hyp.free_box, "cls": hyp.free_cls, "dfl": hyp.free_dfl}
+        self.progress = 0.0
 
     def plan(self, targets: Array, size: Size, device: torch.device) -> list[Tensor]:
         return list(find_candidates(targets, size, self.head.strides, device))
 
     def __call__(self, outputs: Sequence[Tensor], targets: Sequence[Tensor]) -> LossSums:
         candidates = Candidates(*targets)
-        sides, logits, centres, strides = self.head.flatten(outputs)
-        slots = align_tasks(candidates, self.head.decode_corners(sides.detach(), centres, strides), logits)
+        cells = self.head.flatten(outputs)
+        boxes = self.head.decode_corners(cells.sides.detach(), cells.centres, cells.strides)
+        slots = align_tasks(candidates, boxes, cells.logits)
+
+        # From here on there is a row for each slot.
         truths = candidates.targets[slots.truths]
-        centres, strides = centres[slots.cells % len(centres)], strides[slots.cells % len(centres)]
-        sides, chosen = (values.flatten(0, 1).index_select(0, slots.cells) for values in (sides, logits))
+        classes, corners = truths[:, 1], truths[:, 2:]
+        within_image = slots.cells % len(cells.centres)
+        centres, strides = cells.centres[within_image], cells.strides[within_image]
+        sides = cells.sides.flatten(0, 1).index_select(0, slots.cells)
+        logits = cells.logits.flatten(0, 1).index_select(0, slots.cells)
 
-        overlap = complete_iou(self.head.decode_corners(sides[None], centres, strides)[0], truths[:, 2:])
-        box = ((1 - overlap) * slots.weights).sum()
+        predicted = self.head.decode_corners(sides[None], centres, strides)[0]
+        box = ((1 - complete_iou(predicted, corners)) * slots.weights).sum()
+        cls = self._class_loss(cells.logits, logits, classes, slots)
+        distances = torch.cat([centres - corners[:, :2], corners[:, 2:] - centres], 1) / strides
+        side = (_distribution_focal_loss(sides, distances) * slots.weights).sum()
 
-        # Cross-entropy is softplus(logit) - target x logit, and nearly all targets are 0.
-        own = chosen.gather(1, truths[:, 1:2].long().clamp(min=0))[:, 0]
-        wanted = (1 - self.smoothing) * own + self.smoothing / 2 * chosen.sum(1)
-        cls = functional.softplus(logits).sum() - (wanted * slots.weights).sum()
-
-        distances = (torch.cat([centres - truths[:, 2:4], truths[:, 4:] - centres], 1) / strides).clamp(0, BINS - 1.01)
-        nearness = (1 - (distances[..., None] - torch.arange(BINS, device=sides.device)).abs()).clamp(min=0)
-        dfl = -((sides.view(-1, 4, BINS).log_softmax(2) * nearness).sum(2).mean(1) * slots.weights).sum()
-
-        sums = [term * gain for term, gain in zip((box, cls, dfl), self.weights.values(), strict=True)]
+        sums = [term * weight for term, weight in zip((box, cls, side), self.weights.values(), strict=True)]
         return LossSums(torch.stack(sums)[:, None], slots.weights.sum().expand(3, 1))
+
+    def _class_loss(self, all_logits: Tensor, slot_logits: Tensor, classes: Tensor, slots: AlignedSlots) -> Tensor:
+        """Cross-entropy is softplus(logit) - target x logit, and only the slots have targets other than 0."""
+        own = slot_logits.gather(1, classes[:, None].long().clamp(min=0))[:, 0]
+        wanted = (1 - self.smoothing) * own + self.smoothing / 2 * slot_logits.sum(1)
+        return functional.softplus(all_logits).sum() - (wanted * slots.weights).sum()
+
+
+def _distribution_focal_loss(sides: Tensor, distances: Tensor) -> Tensor:
+    """(n,) cross-entropies of (n, 4 * bins) logits against the two bins around each of (n, 4) distances."""
+    bins = sides.shape[1] // 4
+    distances = distances.clamp(0, bins - 1.01)
+    nearness = (1 - (distances[..., None] - torch.arange(bins, device=sides.device)).abs()).clamp(min=0)
+    return -(sides.view(-1, 4, bins).log_softmax(2) * nearness).sum(2).mean(1)

@@ -1,15 +1,21 @@
-"""What is asked of a head. Nothing outside this folder looks at its kind."""
+"""What is asked of a head. Outside this folder, only the readers of other programs' files look at its kind."""
 
 import abc
-from collections.abc import Sequence
-from typing import ClassVar, NamedTuple
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from boxwright.utils.data.split import Split
+from boxwright.utils.errors import InputError
+from boxwright.utils.options.fields import checked
 from boxwright.utils.options.hyp import Hyp
 from boxwright.utils.training.loss import Loss
 
+MAX_LEVELS = 5
 PRIOR_SIDE = 640  # the priors of the heads expect a handful of objects in an image of this size
 
 
@@ -23,12 +29,54 @@ class Predictions(NamedTuple):
         return self.objectness * self.class_scores
 
 
+class ClassRows(NamedTuple):
+    """How a layer's outputs are laid out: `anchors` runs, each of `leading` other rows and then one for each class."""
+
+    anchors: int = 1
+    leading: int = 0
+
+
+@dataclass(frozen=True)
+class HeadSpec(abc.ABC):
+    """A head's settings. A checkpoint stores every field, so fields hold numbers, text and tuples only."""
+
+    kind: ClassVar[str]  # its name in a model yaml
+    sources: tuple[int, ...]  # a layer for each level
+
+    def __post_init__(self) -> None:
+        if not 1 <= len(self.sources) <= MAX_LEVELS:
+            raise InputError(f"the head has {len(self.sources)} levels", f"Give it 1 to {MAX_LEVELS}.")
+
+    @classmethod
+    def yaml_keys(cls) -> list[str]:
+        """The keys that a model yaml may give besides `kind` and `from`."""
+        return [field.name for field in dataclasses.fields(cls) if field.name != "sources"]
+
+    @classmethod
+    def from_yaml(cls, sources: tuple[int, ...], settings: Mapping[str, Any]) -> "HeadSpec":
+        """`settings` has some of `yaml_keys`, with values that may still be text."""
+        hints = {field.name: field.type for field in dataclasses.fields(cls)}
+        return cls(sources, **{key: checked(key, value, hints[key]) for key, value in settings.items()})
+
+    @abc.abstractmethod
+    def build(self, inputs: Sequence[int], strides: Sequence[int], class_count: int) -> "Head":
+        """The head, for levels with these channels and strides."""
+
+    def for_run(self, hyp: Hyp, start: "HeadSpec | None") -> "HeadSpec":
+        """The settings for a new run. `start` is the head of its --weights, if those have the same layers below it."""
+        return self
+
+
 class Head(nn.Module, abc.ABC):
-    """From a feature map for each level to raw outputs, which only the head itself and its loss understand."""
+    """From a feature map for each level to a list of raw outputs, which only the head and its loss understand."""
 
     hyp_group: ClassVar[str]  # the group of hyp keys that act on it
-    export_layout: ClassVar[str]  # the layout of its ONNX output, unless another is asked for
-    strides: Sequence[int]
+    export_layout: ClassVar[str] = "yolov8"  # the layout of its ONNX output, unless another is asked for
+
+    def __init__(self, spec: HeadSpec, strides: Sequence[int], class_count: int) -> None:
+        """`spec` is what checkpoints will store. It must build this very head again."""
+        super().__init__()
+        self.spec, self.strides, self.class_count = spec, strides, class_count
 
     @abc.abstractmethod
     def decode(self, outputs: Sequence[Tensor]) -> Predictions:
@@ -39,11 +87,16 @@ class Head(nn.Module, abc.ABC):
         """The loss that trains this head."""
 
     @abc.abstractmethod
-    def class_rows(self) -> dict[str, tuple[int, int]]:
-        """The layers that have a row for each class: their anchors, and the rows before each anchor's first class."""
+    def class_rows(self) -> dict[str, ClassRows]:
+        """The layers that have a row for each class, by path. Fine-tuning keeps the rows of classes that it knows."""
+
+    def fitted_spec(self, split: Split, image_size: int, hyp: Hyp, start: HeadSpec | None) -> HeadSpec:
+        """The settings that suit the boxes of a training split. `start` is the head of the run's --weights."""
+        return self.spec
 
 
 def cell_positions(level: Tensor) -> Tensor:
     """(rows, columns, 2): the column and row of each cell of a (batch, channels, rows, columns) map."""
     rows, columns = (torch.arange(side, device=level.device, dtype=torch.float32) for side in level.shape[2:])
-    return torch.stack(torch.meshgrid(rows, columns, indexing="ij")[::-1], -1)
+    row_of_cell, column_of_cell = torch.meshgrid(rows, columns, indexing="ij")
+    return torch.stack([column_of_cell, row_of_cell], -1)

@@ -54,7 +54,8 @@ def find_candidates(targets: Array, size: Size, strides: Sequence[int], device: 
     first = np.maximum(np.floor(low - 0.5) + 1, 0).astype(np.int64)  # (n, levels, 2)
     last = np.minimum(np.ceil(high - 0.5) - 1, grids - 1).astype(np.int64)
     extent = np.maximum(last - first + 1, 0)
-    is_tiny, finest = ~extent.all(2).any(1), level_strides.argmin()
+    is_tiny = ~extent.all(2).any(1)
+    finest = level_strides.argmin()
     first[is_tiny, finest] = ((low + high) / 2).astype(np.int64).clip(0, grids - 1)[is_tiny, finest]
     extent[is_tiny, finest] = 1
 
@@ -89,35 +90,40 @@ def align_tasks(candidates: Candidates, boxes: Tensor, logits: Tensor) -> Aligne
     `boxes` are (batch, cells, 4) corners and `logits` (batch, cells, classes). The work grows with the cells inside
     boxes, not with boxes times cells.
     """
-    targets, is_tiny = candidates.targets, candidates.is_tiny
-    device, cell_count = boxes.device, boxes.shape[0] * boxes.shape[1]
-    is_real = targets[:, 1] != loss.PADDING_CLASS
+    targets, cell_count = candidates.targets, boxes.shape[0] * boxes.shape[1]
     truth, cell = _pairs(candidates, cell_count)
     overlap = complete_iou(boxes.flatten(0, 1)[cell], targets[truth, 2:]).clamp(min=0).nan_to_num()
     score = logits.flatten(0, 1)[cell, targets[:, 1].long().clamp(min=0)[truth]].sigmoid()
     metric = (score**SCORE_POWER * overlap**IOU_POWER).nan_to_num()
 
-    # Floats of one sign order as their bits do, so one integer sort ranks the pairs of every truth.
-    ranked = ((truth << 32) - metric.view(torch.int32)).argsort(stable=True)
-    ranks, counts = torch.arange(TOP_CELLS, device=device), candidates.block_sizes.sum(1) * is_real
-    positive = (ranks < counts[:, None]).flatten()
-    first_pairs = counts.cumsum(0) - counts
-    pair = ranked[(first_pairs[:, None] + ranks).clamp(max=len(ranked) - 1).flatten()]
+    is_real = targets[:, 1] != loss.PADDING_CLASS
+    pair, positive = _best_pairs(truth, metric, candidates.block_sizes.sum(1) * is_real, TOP_CELLS)
     cells = cell[pair]
 
     # A cell that is chosen twice goes to the truth that it overlaps most, of all that contain it. A tiny box has no
     # other cell to go to, so it comes first.
-    claim = torch.where(is_real[truth], overlap + 2 * is_tiny[truth], -1)
-    contested = _reduce(positive.int(), cells, cell_count, "sum")[cells] > 1
+    claim = torch.where(is_real[truth], overlap + 2 * candidates.is_tiny[truth], -1)
+    is_contested = _reduce(positive.int(), cells, cell_count, "sum")[cells] > 1
     winner = _first(claim == _reduce(claim, cell, cell_count, "amax")[cell], cell, cell_count)
-    pair = torch.where(contested, winner[cells], pair)
-    positive &= _first(positive, cells, cell_count)[cells] == torch.arange(len(cells), device=device)
+    pair = torch.where(is_contested, winner[cells], pair)
+    positive = _only_first(positive, cells, cell_count)
 
     truths, metric, overlap = truth[pair], metric[pair] * positive, overlap[pair] * positive
     best_metric = _reduce(metric, truths, len(targets), "amax")[truths]
     best_overlap = _reduce(overlap, truths, len(targets), "amax")[truths]
     weights = metric / (best_metric + _EPSILON) * best_overlap
-    return AlignedSlots(cells, truths, positive, weights.maximum(TINY_BOX_WEIGHT * (is_tiny[truths] & positive)))
+    floor = TINY_BOX_WEIGHT * (candidates.is_tiny[truths] & positive)
+    return AlignedSlots(cells, truths, positive, weights.maximum(floor))
+
+
+def _best_pairs(truth: Tensor, metric: Tensor, counts: Tensor, most: int) -> tuple[Tensor, Tensor]:
+    """`most` slots for each truth, which has `counts` pairs: the pair in each slot, and whether the slot is used."""
+    # Floats of one sign order as their bits do, so one integer sort ranks the pairs of every truth.
+    ranked = ((truth << 32) - metric.view(torch.int32)).argsort(stable=True)
+    ranks = torch.arange(most, device=truth.device)
+    first_pairs = counts.cumsum(0) - counts
+    places = (first_pairs[:, None] + ranks).clamp(max=len(ranked) - 1)
+    return ranked[places.flatten()], (ranks < counts[:, None]).flatten()
 
 
 def _pairs(candidates: Candidates, cell_count: int) -> tuple[Tensor, Tensor]:
@@ -132,6 +138,7 @@ def _pairs(candidates: Candidates, cell_count: int) -> tuple[Tensor, Tensor]:
 
 
 def _reduce(values: Tensor, groups: Tensor, count: int, how: str) -> Tensor:
+    """The sum, maximum or minimum of the values in each of `count` groups."""
     return values.new_zeros(count).scatter_reduce_(0, groups, values, how, include_self=False)
 
 
@@ -139,3 +146,8 @@ def _first(mask: Tensor, groups: Tensor, count: int) -> Tensor:
     """The position of each group's first true element."""
     positions = torch.arange(len(mask), device=mask.device, dtype=torch.int32)
     return _reduce(positions.masked_fill(~mask, len(mask)), groups, count, "amin").long()
+
+
+def _only_first(mask: Tensor, groups: Tensor, count: int) -> Tensor:
+    """The mask with only the first true element of each group left."""
+    return mask & (_first(mask, groups, count)[groups] == torch.arange(len(mask), device=mask.device))

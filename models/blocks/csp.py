@@ -1,0 +1,142 @@
+"""Bottlenecks, and the cross-stage partial blocks (Wang et al., 2020) that repeat them."""
+
+import torch
+from torch import Tensor, nn
+
+from boxwright.models.blocks.base import Block, chain
+from boxwright.models.blocks.conv import Conv, DepthwiseConv, GhostConv
+
+
+class Bottleneck(Block):
+    def __init__(
+        self,
+        inputs: int,
+        channels: int,
+        residual: bool = True,
+        groups: int = 1,
+        expansion: float = 0.5,
+        first_kernel: int = 1,
+    ) -> None:
+        super().__init__()
+        hidden = int(channels * expansion)
+        self.enter = Conv(inputs, hidden, first_kernel)
+        self.leave = Conv(hidden, channels, 3, groups=groups)
+        self.residual = residual and inputs == channels
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.leave(self.enter(x))
+        return x + y if self.residual else y
+
+
+class C3(Block):
+    """Half of the channels pass through a chain of units, and half go around it."""
+
+    def __init__(
+        self,
+        inputs: int,
+        channels: int,
+        repeats: int = 1,
+        residual: bool = True,
+        groups: int = 1,
+        expansion: float = 0.5,
+        first_kernel: int = 1,
+    ) -> None:
+        super().__init__()
+        hidden = int(channels * expansion)
+        self.enter = Conv(inputs, hidden)
+        self.units = chain(Bottleneck(hidden, hidden, residual, groups, 1, first_kernel) for _ in range(repeats))
+        self.bypass = Conv(inputs, hidden)
+        self.merge = Conv(2 * hidden, channels)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.merge(torch.cat([self.units(self.enter(x)), self.bypass(x)], 1))
+
+
+class BottleneckCSP(Block):
+    """C3's forerunner, which normalises after the join."""
+
+    def __init__(
+        self,
+        inputs: int,
+        channels: int,
+        repeats: int = 1,
+        residual: bool = True,
+        groups: int = 1,
+        expansion: float = 0.5,
+    ) -> None:
+        super().__init__()
+        hidden = int(channels * expansion)
+        self.enter = Conv(inputs, hidden)
+        self.units = chain(Bottleneck(hidden, hidden, residual, groups, 1) for _ in range(repeats))
+        self.leave = nn.Conv2d(hidden, hidden, 1, bias=False)
+        self.bypass = nn.Conv2d(inputs, hidden, 1, bias=False)
+        self.norm = nn.BatchNorm2d(2 * hidden)
+        self.activation = nn.SiLU()
+        self.merge = Conv(2 * hidden, channels)
+
+    def forward(self, x: Tensor) -> Tensor:
+        joined = torch.cat([self.leave(self.units(self.enter(x))), self.bypass(x)], 1)
+        return self.merge(self.activation(self.norm(joined)))
+
+
+class C2f(Block):
+    """A chain of units on half of the channels, with every step of the chain kept for the join."""
+
+    def __init__(
+        self,
+        inputs: int,
+        channels: int,
+        repeats: int = 1,
+        residual: bool = False,
+        groups: int = 1,
+        expansion: float = 0.5,
+    ) -> None:
+        super().__init__()
+        hidden = int(channels * expansion)
+        self.enter = Conv(inputs, 2 * hidden)
+        self.units = nn.ModuleList(Bottleneck(hidden, hidden, residual, groups, 1, 3) for _ in range(repeats))
+        self.merge = Conv((2 + repeats) * hidden, channels)
+
+    def forward(self, x: Tensor) -> Tensor:
+        bypass, entering = self.enter(x).chunk(2, 1)
+        parts = [bypass, entering.clone()]  # with channels last a half is strided, and several times slower to use
+        for unit in self.units:
+            parts.append(unit(parts[-1]))
+        return self.merge(torch.cat(parts, 1))
+
+
+class C3k2(C2f):
+    """C2f with narrow bottlenecks or, if `nested`, a small C3 as each unit."""
+
+    def __init__(
+        self, inputs: int, channels: int, repeats: int = 1, nested: bool = False, expansion: float = 0.5
+    ) -> None:
+        super().__init__(inputs, channels, repeats, expansion=expansion)
+        hidden = int(channels * expansion)
+        self.units = nn.ModuleList(
+            C3(hidden, hidden, 2, first_kernel=3) if nested else Bottleneck(hidden, hidden, first_kernel=3)
+            for _ in range(repeats)
+        )
+
+
+class GhostBottleneck(Block):
+    def __init__(self, inputs: int, channels: int, kernel: int = 3, stride: int = 1) -> None:
+        super().__init__()
+        hidden = channels // 2
+        shrink = DepthwiseConv(hidden, hidden, kernel, stride, linear=True) if stride > 1 else nn.Identity()
+        self.units = nn.Sequential(GhostConv(inputs, hidden), shrink, GhostConv(hidden, channels, linear=True))
+        self.bypass = nn.Sequential()
+        if stride > 1:
+            self.bypass.append(DepthwiseConv(inputs, inputs, kernel, stride, linear=True))
+            self.bypass.append(Conv(inputs, channels, linear=True))
+
+    def forward(self, x: Tensor) -> Tensor:
+        result: Tensor = self.units(x) + self.bypass(x)
+        return result
+
+
+class C3Ghost(C3):
+    def __init__(self, inputs: int, channels: int, repeats: int = 1, expansion: float = 0.5) -> None:
+        super().__init__(inputs, channels, 0, expansion=expansion)
+        hidden = int(channels * expansion)
+        self.units = chain(GhostBottleneck(hidden, hidden) for _ in range(repeats))

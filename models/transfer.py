@@ -1,0 +1,78 @@
+"""From one Detector's weights into another, whose classes or architecture may differ."""
+
+from collections.abc import Mapping, Sequence
+
+from torch import Tensor
+
+from boxwright.models.detector import Detector
+from boxwright.models.heads.base import ClassRows
+from boxwright.utils.system import console
+
+_LITTLE = 0.5  # of the parameters, below which a transfer is probably a mistake
+# Darknet and Pascal VOC have their own names for six of COCO's classes.
+_COCO_SPELLINGS = {
+    "motorbike": "motorcycle",
+    "aeroplane": "airplane",
+    "sofa": "couch",
+    "pottedplant": "potted plant",
+    "diningtable": "dining table",
+    "tvmonitor": "tv",
+}
+
+
+def transfer(source: Detector, state: Mapping[str, Tensor], model: Detector) -> None:
+    """Copy every tensor that fits, and the head's rows of the classes that both models have. Says what was copied."""
+    own, parameters = model.state_dict(), dict(model.named_parameters())
+    classes = match_names(source.names, model.names)
+    layouts, source_layouts = model.head.class_rows(), source.head.class_rows()
+    copied, has_copied_rows = 0, False
+    for key, tensor in state.items():
+        if key not in own:
+            continue
+        layer = key.removeprefix("head.").rpartition(".")[0]
+        if layer in layouts:
+            if layouts[layer] == source_layouts.get(layer) and tensor.shape[1:] == own[key].shape[1:]:
+                copied += _copy_rows(tensor, own[key], layouts[layer], classes)
+                has_copied_rows = True
+        elif tensor.shape == own[key].shape:
+            own[key].copy_(tensor)
+            copied += tensor.numel() if key in parameters else 0
+
+    share = copied / model.parameter_count
+    console.say(f"Weights: {copied:,} of {model.parameter_count:,} parameters ({share:.1%}) are transferred.")
+    if share < _LITTLE:
+        console.warn(
+            "little was transferred. If --cfg is not meant to differ from the weights' own architecture, drop it."
+        )
+    _tell_classes(source.names, model.names, classes if has_copied_rows and share >= _LITTLE else {})
+
+
+def match_names(names: Sequence[str], others: Sequence[str]) -> dict[int, int]:
+    """For each of `names` that is among `others`, its number there. Spelling counts only where it tells two apart."""
+
+    def plain(name: str) -> str:
+        return _COCO_SPELLINGS.get(name.casefold(), name.casefold())
+
+    numbers = {plain(name): number for number, name in enumerate(others)}
+    numbers |= {name: number for number, name in enumerate(others)}
+    found = {number: numbers.get(name, numbers.get(plain(name))) for number, name in enumerate(names)}
+    return {number: other for number, other in found.items() if other is not None}
+
+
+def _copy_rows(old: Tensor, new: Tensor, layout: ClassRows, classes: Mapping[int, int]) -> int:
+    """Copy each anchor's leading rows and those of `classes`, old number to new. Returns the count of values."""
+    old_rows = [*range(layout.leading), *(layout.leading + number for number in classes)]
+    new_rows = [*range(layout.leading), *(layout.leading + number for number in classes.values())]
+    values = old.unflatten(0, (layout.anchors, -1))[:, old_rows]
+    new.unflatten(0, (layout.anchors, -1))[:, new_rows] = values
+    return values.numel()
+
+
+def _tell_classes(old_names: Sequence[str], new_names: Sequence[str], kept: Mapping[int, int]) -> None:
+    kept_numbers = set(kept.values())
+    groups = {
+        "kept": [new_names[number] for number in kept.values()],
+        "new": [name for number, name in enumerate(new_names) if number not in kept_numbers],
+        "dropped": [name for number, name in enumerate(old_names) if number not in kept],
+    }
+    console.table((f"classes {verb}", console.listing(names) or "none") for verb, names in groups.items())
