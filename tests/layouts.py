@@ -4,11 +4,15 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pytest
 from PIL import Image
 
 from boxwright.utils.data.dataset import load_dataset
+from boxwright.utils.errors import InputError
 
 NAMES = ["cat", "dog"]
+LABEL = Path("set/labels/train/b.txt")
+TRAIN_JSON = Path("set/annotations/instances_train2017.json")
 SIZE = 200, 100
 # By split and stem: the class and corners of each box.
 BOXES = {
@@ -123,3 +127,14 @@ def content(dataset):
         name: {Path(split.path(at)).name[0]: boxes(split.labels(at).trainable) for at in range(len(split))}
         for name, split in dataset.splits.items()
     }
+
+
+def refusal(source="set"):
+    with pytest.raises(InputError) as caught:
+        load(source)
+    return str(caught.value)
+
+
+def edit(path, old, new):
+    assert old in Path(path).read_text()
+    put(path, Path(path).read_text().replace(old, new))

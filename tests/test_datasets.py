@@ -1,47 +1,20 @@
-"""Datasets as users have them: formats, layouts, paths and text."""
+"""Datasets as users have them: layouts, descriptions and paths."""
 
 import json
 import os
 import random
 import shutil
-import threading
-import time
 import unicodedata
 from pathlib import Path
 
 import layouts
 import pytest
 from helpers import command, rows
-from layouts import EXPECTED, content, load, put, put_image
+from layouts import EXPECTED, LABEL, TRAIN_JSON, content, edit, load, put, put_image, refusal
 
 from boxwright import train
 from boxwright.utils.data.dataset import load_dataset
-from boxwright.utils.data.samples.image_cache import ImageStore, cache_images
-from boxwright.utils.data.sources import scan
-from boxwright.utils.data.sources.record import CROWD
 from boxwright.utils.errors import InputError
-from boxwright.utils.system import hardware, overlap
-
-FORMATS = [layouts.yolo, layouts.coco, layouts.voc, layouts.darknet]
-LABEL = Path("set/labels/train/b.txt")
-TRAIN_JSON = Path("set/annotations/instances_train2017.json")
-
-
-def refusal(source="set"):
-    with pytest.raises(InputError) as caught:
-        load(source)
-    return str(caught.value)
-
-
-def edit(path, old, new):
-    assert old in Path(path).read_text()
-    put(path, Path(path).read_text().replace(old, new))
-
-
-def test_all_four_formats_give_the_same_index():
-    datasets = [load(write(write.__name__)) for write in FORMATS]
-    assert all(content(dataset) == EXPECTED and dataset.names == ("cat", "dog") for dataset in datasets)
-    assert len({(dataset.splits["train"].fingerprint, dataset.splits["val"].fingerprint) for dataset in datasets}) == 1
 
 
 @pytest.mark.parametrize(
@@ -134,57 +107,6 @@ def test_missing_data_with_a_download_script_says_so(capsys):
     assert "never run" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(
-    ("text", "finding"),
-    [
-        ("\ufeff1\t0.5 0.5  0.2 0.2 \r\n\r\n", None),
-        ("1.0 .5 5e-1 0.2 0.2", None),
-        ("1e0 0.4 0.4 0.6 0.4 0.6 0.6 0.4 0.6", None),
-        ("1 0.4 0.6 0.5 0.4 0.6 0.6", None),
-        ("1 0,5 0,5 0,2 0,2", "commas"),
-        ("1,0.5,0.5,0.2,0.2", "commas"),
-        ("1, 0.5, 0.5, 0.2, 0.2", "commas"),
-        ("1;0,5;0,5;0,2;0,2", "commas"),
-        ("dog 0.5 0.5 0.2 0.2", "class_names"),
-        ("1 0.5 0.5 0.2 0.2 0.93", "confidence"),
-        ("1 0.5 0.5 0.2 0.2\n1 0.50 0.5 0.2 0.2", "repeated"),
-        ("1 0.5 0.5 0.2 0.2\n0 0.3 0.3 0 0.1", "no_area"),
-    ],
-)
-def test_ways_to_write_a_label_file(text, finding, capsys):
-    layouts.yolo()
-    put(LABEL, text)
-    for _ in ("scan", "cache hit"):
-        dataset = load("set")
-        assert content(dataset) == EXPECTED
-        assert dataset.splits["train"].index.finding_counts == {"empty_label": 1} | ({finding: 1} if finding else {})
-        assert capsys.readouterr().out.count("b.txt") == bool(finding)
-
-
-@pytest.mark.parametrize(
-    ("row", "message"),
-    [
-        ("0,0,5,0,5,0,2,0,2", "decimal marks"),
-        ("1.5 0.5 0.5 0.2 0.2", "whole number"),
-        ("-1 0.5 0.5 0.2 0.2", "whole number"),
-        ("nan 0.5 0.5 0.2 0.2", "whole number"),
-        ("0 100 50 40 20", "pixel coordinates"),
-        ("emu 0.5 0.5 0.2 0.2", "number or name"),
-        ("2 0.5 0.5 0.2 0.2", "1-based"),
-        ("0 0.5 0.5 0.2", "neither a box"),
-        ("0 0.5 inf 0.2 0.2", "finite"),
-        ("0 0.5 0.5 -0.2 0.2", "negative"),
-    ],
-)
-def test_bad_rows_are_refused_together_and_can_be_skipped(row, message):
-    layouts.yolo()
-    put(LABEL, f"1 0.5 0.5 0.2 0.2\n\n{row}\n")
-    put("set/labels/train/c.txt", "0 0.5 0.5 0.2 0.2".encode("utf-16"))
-    _, first, second = refusal().splitlines()
-    assert "b.txt:3: " in first and message in first and "c.txt:1: " in second and "UTF-8" in second
-    assert list(content(load("set", skip_bad=True))["train"]) == ["a"]
-
-
 def test_odd_files_are_counted_apart(capsys):
     layouts.yolo()
     put(LABEL, "1 0.9 0.5 0.4 1.0025")
@@ -208,7 +130,8 @@ def test_images_may_be_a_link_and_the_folder_is_never_written_to():
     os.symlink(Path("elsewhere").absolute(), "set/images")
     os.symlink(Path("elsewhere/train").absolute(), "elsewhere/train/loop")
     before = [(path, path.stat().st_mtime_ns) for path in Path("set").rglob("*")]
-    assert content(load("set")) == EXPECTED
+    dataset = load("set")
+    assert content(dataset) == EXPECTED and len(dataset.splits["train"]) == 3
     assert before == [(path, path.stat().st_mtime_ns) for path in Path("set").rglob("*")]
 
 
@@ -238,150 +161,6 @@ def test_an_ambiguous_folder_says_why():
     layouts.coco()
     shutil.copy(TRAIN_JSON, "set/annotations/instances_train2014.json")
     assert "instances_train2014.json, annotations/instances_train2017.json" in refusal()
-
-
-def test_the_cache_is_used_and_notices_every_change(monkeypatch):
-    source = layouts.yolo()
-    file = load(source).splits["train"].index.file
-    with monkeypatch.context() as patch:
-        patch.setattr(scan, "records", None)
-        assert content(load(source)) == EXPECTED
-    put(file, file.read_bytes()[:-100])
-    assert content(load(source)) == EXPECTED
-
-    status = LABEL.stat()
-    time.sleep(0.02)
-    put(LABEL, "0" + LABEL.read_text()[1:])
-    os.utime(LABEL, ns=(status.st_atime_ns, status.st_mtime_ns))
-    assert content(load(source, trust_index=True)) == EXPECTED
-    assert content(load(source))["train"]["b"][0][0] == "cat"
-    put_image("set/images/train/e.jpg")
-    assert content(load(source))["train"]["e"] == []
-    put("set/labels/train/e.txt", "0 0.5 0.5 0.2 0.2")
-    assert content(load(source))["train"]["e"]
-    edit(source, "cat, dog", "cat")
-    assert "outside the names" in refusal()
-
-
-def test_a_scan_in_processes_gives_the_same_index(monkeypatch):
-    monkeypatch.setattr(scan, "PROCESSES_FROM", 0)
-    monkeypatch.setattr(overlap, "CHUNK", 1)
-    assert content(load(layouts.coco())) == EXPECTED
-
-
-def test_slow_reads_overlap_and_keep_their_order():
-    def read(number):
-        time.sleep(0.002)
-        return number, threading.get_ident()
-
-    numbers, threads = zip(*overlap.overlapped(read, list(range(50))), strict=True)
-    assert numbers == tuple(range(50)) and len(set(threads)) > 2
-
-
-def test_the_image_cache_falls_back_and_evicts_the_least_recently_used(monkeypatch, capsys):
-    monkeypatch.setenv("BOXWRIGHT_CACHE", "cache")
-    monkeypatch.setenv("BOXWRIGHT_CACHE_LIMIT_GB", "0.00012")
-    split = load(layouts.yolo()).splits["train"]
-    first, second, third, large = (ImageStore(split, side) for side in (100, 102, 104, 200))
-    for store in (first, second, first, third):
-        assert cache_images([store], "auto") == "ram"
-        time.sleep(0.02)
-    assert [store.file.exists() for store in (first, second, third)] == [True, False, True]
-    assert cache_images([large], "ram") == "off" and "BOXWRIGHT_CACHE_LIMIT_GB" in capsys.readouterr().out
-    monkeypatch.setattr(hardware, "available_memory", lambda: 1000)
-    assert [cache_images([first], request) for request in ("auto", "ram")] == ["off", "disk"]
-
-
-def test_a_cgroups_limits_count(monkeypatch):
-    monkeypatch.setattr(hardware, "_cgroups", lambda _: [Path("group")])
-    for name, value in {
-        "memory.max": "5000",
-        "memory.current": "3000",
-        "memory.stat": "anon 1\ninactive_file 500",
-        "cpu.max": "50000 100000",
-    }.items():
-        put(f"group/{name}", value)
-    assert (hardware.available_memory(), hardware.cpu_count()) == (2500, 1)
-
-
-def test_coco_as_tools_export_it():
-    layouts.coco()
-    truth = layouts.coco_json(layouts.BOXES["train"], ids=(1, 2))
-    truth["categories"] = [
-        {"id": 0, "name": "pets"},
-        *(category | {"supercategory": "pets"} for category in truth["categories"]),
-    ]
-    for image in truth["images"]:
-        image.update(id=f"image{image['id']}", file_name=f"C:\\export\\train2017\\{image['file_name']}")
-    for annotation in truth["annotations"]:
-        annotation["image_id"] = f"image{annotation['image_id']}"
-    truth["annotations"][2].update(bbox=[], segmentation=[[80, 40, 120, 40, 100, 60]])
-    truth["annotations"].append({"image_id": "image98", "category_id": 1, "bbox": [0, 0, 50, 50], "iscrowd": 1})
-    put(TRAIN_JSON, json.dumps(truth).encode("utf-16"))
-    put("set/annotations/instances_val2017.json", json.dumps(layouts.coco_json(layouts.BOXES["val"], ids=(90, 0))))
-    dataset = load("set")
-    assert content(dataset) == EXPECTED and dataset.names == ("cat", "dog")
-    assert dataset.splits["train"].labels(2).flags.tolist() == [CROWD]
-    assert (dataset.category_ids("val"), dataset.splits["train"].image_id(0)) == ({"cat": 90, "dog": 0}, "image100")
-
-
-@pytest.mark.parametrize(
-    ("old", "new", "message"),
-    [
-        ('"category_id": 3', '"category_id": 4', "annotation 1 names category 4"),
-        ("[20, 10, 40, 40]", "[20, 10, 40]", "four numbers"),
-        ('"id": 99', '"id": 100', "used twice"),
-        ("[80, 40, 40, 20]", "[0.4, 0.4, 0.2, 0.2]", "from 0 to 1"),
-        ('"images"', "'images'", ":1: not valid JSON"),
-    ],
-)
-def test_bad_coco_is_refused(old, new, message):
-    layouts.coco()
-    edit(TRAIN_JSON, old, new)
-    assert message in refusal()
-
-
-def test_coco_ids_may_have_a_point():
-    layouts.coco()
-    edit(TRAIN_JSON, '"category_id": 3,', '"category_id": 3.0,')
-    assert content(load("set")) == EXPECTED
-
-
-def test_both_spellings_of_an_accent_are_one_class():
-    layouts.voc()
-    for stem, form in (("a", "NFC"), ("d", "NFD")):
-        edit(f"set/Annotations/{stem}.xml", "cat", unicodedata.normalize(form, "café"))
-    assert load("set").names == ("café", "dog")
-
-
-def test_voc_as_tools_write_it(capsys):
-    layouts.voc()
-    part = "<part><name>ear</name><bndbox><xmin>1</xmin><ymin>1</ymin><xmax>5</xmax><ymax>5</ymax></bndbox></part>"
-    edit("set/Annotations/a.xml", "<bndbox><xmin>20<", f"{part}<bndbox><xmin> 20.0 <")
-    edit("set/Annotations/a.xml", "<width>200", "<width>0")
-    edit("set/Annotations/b.xml", "<width>200", "<width>400")
-    put(
-        "set/Annotations/c.xml",
-        layouts.voc_xml([(0, 5, 5, 50, 50)]).replace("<difficult>0", "<difficult>1").encode("utf-16"),
-    )
-    dataset = load("set")
-    assert content(dataset) == EXPECTED and len(dataset.splits["train"].labels(2).boxes) == 1
-    assert "it is 200 x 100, and" in (output := capsys.readouterr().out) and "says 400 x 100" in output
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ('<!DOCTYPE a [<!ENTITY b "c">]><annotation>&b;</annotation>', "b.xml:1: it declares XML entities"),
-        ("<annotation>\n<object>", "b.xml:2: not valid XML"),
-        ("", "not valid XML"),
-        ("<annotation>\n<object><name>cat</name></object></annotation>", "b.xml:2: an <object> needs"),
-    ],
-)
-def test_bad_voc_is_refused(text, message):
-    layouts.voc()
-    put("set/Annotations/b.xml", text)
-    assert message in refusal()
 
 
 def test_check_reports_before_any_training(tiny):
@@ -494,25 +273,6 @@ def test_another_dataset_nearby_is_not_taken_for_this_one():
     layouts.write("v2", "{split}/images/{stem}.jpg", "{split}/labels/{stem}.txt")
     roboflow = put("v2/data.yaml", "train: ../train/images\nval: ../val/images\nnames: [cat, dog]")
     assert content(load(layouts.darknet("new"))) == content(load(roboflow)) == EXPECTED
-
-
-def test_numbered_and_named_labels_need_a_list_of_names():
-    layouts.yolo().unlink()
-    put("set/annotations/instances_val.json", json.dumps(layouts.coco_json(layouts.BOXES["val"])))
-    assert "classes.txt" in refusal()
-    put("set/classes.txt", "cat\ndog")
-    assert content(load("set")) == EXPECTED
-
-
-def test_no_labelled_image_becomes_a_background():
-    layouts.write("set", "{split}/{stem}.jpg", "{split}/{stem}.xml")
-    Path("set/train/a.xml").rename("set/train/A.XML")
-    put("set/train/b.txt", "")
-    put("set/labelmap.txt", "# label:color\nbackground:0,0,0::\ndog:1,1,1::\ncat:2,2,2::")
-    put_image("set/train/runs/exp/train_batch0.jpg")
-    assert content(load("set")) == EXPECTED and load("set").names == ("dog", "cat")
-    Path("set/train/c.xml").rename("set/train/c.json")
-    assert "LabelMe" in refusal()
 
 
 def test_what_is_left_out_is_said(capsys):

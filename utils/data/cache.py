@@ -9,7 +9,7 @@ import shutil
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,7 +21,10 @@ from boxwright.utils.system.overlap import chunked, overlapped
 
 LIMIT_VARIABLE = "BOXWRIGHT_CACHE_LIMIT_GB"
 KINDS = ("index", "images")  # the folders whose entries may be evicted
+_DEFAULT_LIMIT_GB = 50
 _ALIGNMENT = 64
+
+Mapped = tuple[dict[str, Any], dict[str, Array]]  # what a file says about its arrays, and the arrays
 
 
 def folder() -> Path:
@@ -38,7 +41,7 @@ def folder() -> Path:
 
 
 def limit() -> int:
-    return int(environment(LIMIT_VARIABLE, 50) * 1e9)
+    return int(environment(LIMIT_VARIABLE, _DEFAULT_LIMIT_GB) * 1e9)
 
 
 def key(*parts: object) -> str:
@@ -68,27 +71,50 @@ def obtain(path: Path, is_whole: Callable[[Path], bool], build: Callable[[], Non
             files.sweep(path.parent, path.name)
             if not is_whole(path):
                 build()
+    mark_used(path)
+    return path
+
+
+def obtain_arrays(path: Path, build: Callable[[], None]) -> Mapped:
+    """Map an entry that `build` makes with `write_arrays`."""
+    return map_arrays(obtain(path, holds_arrays, build))
+
+
+def mark_used(path: Path) -> None:
     with suppress(OSError):  # someone else's entry in a shared cache
         os.utime(path)
-    return path
+
+
+class _Entry(NamedTuple):
+    last_used: int
+    byte_count: int
+    path: Path
 
 
 def make_room(byte_count: int, keep: Iterable[Path]) -> bool:
     """Evict the least recently used entries until `byte_count` more fit under the limit. Returns whether they do."""
-    kept, entries = set(keep), []
-    for path in (path for kind in KINDS for path in (folder() / kind).glob("*.bin")):
-        with suppress(OSError):  # another command evicted it
-            entries.append((path.stat().st_mtime_ns, path.stat().st_size, path))
-    if byte_count + sum(size for _, size, path in entries if path in kept) > limit() and byte_count:
+    entries, kept = _entries(), set(keep)
+    kept_bytes = sum(entry.byte_count for entry in entries if entry.path in kept)
+    if byte_count > 0 and byte_count + kept_bytes > limit():
         return False
-    excess = byte_count + sum(size for _, size, _ in entries) - limit()
-    for _, size, path in sorted(entries):
-        if excess > 0 and path not in kept:
+    excess = byte_count + sum(entry.byte_count for entry in entries) - limit()
+    for entry in sorted(entries):
+        if excess > 0 and entry.path not in kept:
             with suppress(OSError):  # Windows keeps a file that is mapped
-                path.unlink()
-                path.with_suffix(".lock").unlink()
-            excess -= size
+                entry.path.unlink()
+                entry.path.with_suffix(".lock").unlink()
+            excess -= entry.byte_count
     return True
+
+
+def _entries() -> list[_Entry]:
+    entries = []
+    for kind in KINDS:
+        for path in (folder() / kind).glob("*.bin"):
+            with suppress(OSError):  # another command evicted it
+                status = path.stat()
+                entries.append(_Entry(status.st_mtime_ns, status.st_size, path))
+    return entries
 
 
 def free_space() -> int:
@@ -101,21 +127,26 @@ def write_arrays(path: Path, meta: Mapping[str, Any], arrays: Mapping[str, Array
     with files.atomic(path) as file:
         file.write(json.dumps({"meta": meta, "layout": layout}).encode() + b"\n")
         for array in arrays.values():
-            file.write(bytes(-file.tell() % _ALIGNMENT))
+            file.write(bytes(_padding(file.tell())))
             file.write(np.ascontiguousarray(array).reshape(-1).data)
 
 
-def map_arrays(path: Path) -> tuple[dict[str, Any], dict[str, Array]]:
+def map_arrays(path: Path) -> Mapped:
     """Map a file that `write_arrays` wrote. Raises ValueError if it is damaged."""
     with path.open("rb") as file:
         memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    header, arrays = json.loads(memory.readline()), {}
+    header = json.loads(memory.readline())
+    arrays = {}
     offset = memory.tell()
     for name, (dtype, shape) in header["layout"].items():
-        offset += -offset % _ALIGNMENT
+        offset += _padding(offset)
         arrays[name] = np.frombuffer(memory, dtype, math.prod(shape), offset).reshape(shape)
         offset += arrays[name].nbytes
     return header["meta"], arrays
+
+
+def _padding(offset: int) -> int:
+    return -offset % _ALIGNMENT
 
 
 def holds_arrays(path: Path) -> bool:

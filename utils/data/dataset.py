@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from boxwright.utils.data import cache
-from boxwright.utils.data.sources import listing, paths
+from boxwright.utils.data.sources import class_names, pairing, paths
+from boxwright.utils.data.sources.formats import table
 from boxwright.utils.data.sources.index import Index, load_index
 from boxwright.utils.data.sources.record import BAD_LABEL, FINDINGS, UNUSABLE, WARNINGS
 from boxwright.utils.data.sources.spec import DatasetSpec, load_spec
@@ -22,7 +23,8 @@ SINGLE_CLASS = "item"
 MAX_UNUSABLE_SHARE = 0.1
 _FEW = 5  # unusable images that a small split may have regardless, if they are not half of it
 _MOST_LISTED = 100
-_FORMATS = {"txt": "YOLO", "xml": "Pascal VOC", "json": "COCO"}
+_MOST_UNUSABLE_LISTED = 20
+_HELD_OUT_ONE_IN = 10
 
 
 @dataclass(frozen=True)
@@ -34,8 +36,10 @@ class Dataset:
     @property
     def indexes(self) -> dict[str, Index]:
         """Each index once, under the first split that uses it."""
-        first = {split.index.file: split for split in reversed(self.splits.values())}
-        return {split.name: split.index for split in reversed(first.values())}
+        first_users: dict[Path, Split] = {}
+        for split in self.splits.values():
+            first_users.setdefault(split.index.file, split)
+        return {split.name: split.index for split in first_users.values()}
 
     def category_ids(self, split: str) -> dict[str, Any]:
         """The id of each class in COCO results: the dataset's own where it has them, else the class's number."""
@@ -43,7 +47,7 @@ class Dataset:
 
     def origin(self, split: str) -> str:
         """The format and the place that a split is read from."""
-        formats = " and ".join(_FORMATS[suffix] for suffix in self.splits[split].index.label_suffixes) or "no"
+        formats = " and ".join(self.splits[split].index.formats) or "no"
         sources = self.spec.splits.get(split) or self.spec.splits.get("train") or self.spec.splits["val"]
         return f"{formats} labels, {console.listing(sources, 3)}"
 
@@ -72,7 +76,7 @@ class Dataset:
             if len(index)
             else [inner for source in sources for inner in (source, source / "images")]
         )
-        if any(re.match(r"[0-9a-f]{8}(-|__)", stem) for folder in folders for stem in listing.label_files(folder)):
+        if any(re.match(r"[0-9a-f]{8}(-|__)", stem) for folder in folders for stem in pairing.label_files(folder)):
             cause = (
                 "this looks like a Label Studio export, "
                 "which leaves the images out and puts a hash before each label's name"
@@ -86,7 +90,7 @@ class Dataset:
                 "Check the path, and that the images are JPEG, PNG, BMP, TIFF or WebP.",
                 self.spec.file,
             )
-        places = sources if "json" in index.label_suffixes else paths.label_folders(folders[0])
+        places = sources if any(map(table.of_source, sources)) else paths.label_folders(folders[0])
         looked = "".join(f"\n  {place}" for place in places)
         return InputError(
             f"{split} has no labels",
@@ -109,60 +113,70 @@ def load_dataset(
     With `is_new`, no model was trained on this data, so a folder that has no splits is val as a whole.
     """
     spec = load_spec(data, needed)
+    sources = _assign_sources(spec, needed, is_new)
+    holds_out_val = "val" not in sources and "train" in sources
+    wanted = {*needed, *also}
+    if holds_out_val:
+        wanted.add("train")
+    if spec.names is None:  # the labels of all splits then decide the class numbers, whatever the command
+        wanted.update(sources)
+    indexes = {
+        split: load_index(split, sources[split], spec.roots, spec.declared, trust_index)
+        for split in sources
+        if split in wanted
+    }
+    cache.make_room(0, keep=[index.file for index in indexes.values()])
+
+    names = spec.names or _names_in_labels(list(indexes.values()), spec.file)
+    class_numbers = {name: 0 if single_class else number for number, name in enumerate(names)}
+    splits = {split: _whole_split(split, index, class_numbers) for split, index in indexes.items()}
+    if holds_out_val:
+        splits = _held_out(splits.pop("train")) | splits
+    if single_class and len(names) != 1:
+        names = (SINGLE_CLASS,)
+    dataset = Dataset(spec, names, splits)
+    _tell_findings(dataset, [*needed, *also])
+    return dataset
+
+
+def _assign_sources(spec: DatasetSpec, needed: Sequence[str], is_new: bool) -> dict[str, tuple[Path, ...]]:
+    """What each split is read from. Only val may be needed and lacking, since it can be held out of train."""
     sources = dict(spec.splits)
     if "train" in needed and "train" not in sources and "val" in sources and spec.file.is_dir():
         console.notice("the folder has a val split only, which is used for training.")
         sources["train"] = sources.pop("val")
     if is_new and sources == {"train": (spec.file,)}:
         sources = {needed[0]: sources["train"]}
-    hold_out = "val" not in sources and "train" in sources
     for split in needed:
-        if split not in sources and not (split == "val" and hold_out):
+        can_be_held_out = split == "val" and "train" in sources
+        if split not in sources and not can_be_held_out:
             raise InputError(f"it has no {split} split", f"Add '{split}:' with the path of its images.", spec.file)
+    return sources
 
-    # Without given names, the labels of all splits decide the class numbers, which must not depend on the command.
-    wanted = [
-        split for split in sources if split in (*needed, *also) or spec.names is None or (hold_out and split == "train")
-    ]
-    indexes = {split: load_index(split, sources[split], spec.roots, spec.names, trust_index) for split in wanted}
-    cache.make_room(0, keep=[index.file for index in indexes.values()])
-    names = spec.names or _names_in_labels(list(indexes.values()), spec.file)
-    numbers = {name: 0 if single_class else number for number, name in enumerate(names)}
-    splits = {
-        split: Split(
-            split,
-            index,
-            np.arange(len(index), dtype=np.int32),
-            np.array([numbers[name] for name in index.names], np.int64),
-        )
-        for split, index in indexes.items()
-    }
-    if hold_out:
-        splits = _held_out(splits.pop("train")) | splits
-    dataset = Dataset(spec, (SINGLE_CLASS,) if single_class and len(names) != 1 else names, splits)
-    _tell_findings(dataset, [*needed, *also])
-    return dataset
+
+def _whole_split(name: str, index: Index, class_numbers: dict[str, int]) -> Split:
+    class_map = np.array([class_numbers[class_name] for class_name in index.names], np.int64)
+    return Split(name, index, np.arange(len(index), dtype=np.int32), class_map)
 
 
 def _names_in_labels(indexes: list[Index], file: Path) -> tuple[str, ...]:
-    """COCO's categories in their order, then numbers up to the highest, or else the labels' own names, sorted."""
-    declared = dict.fromkeys(name for index in indexes for name in index.categories)
-    found = {name for index in indexes for name in index.names} - declared.keys()
-    suffixes = {suffix for index in indexes if index.names for suffix in index.label_suffixes}
-    if "txt" in suffixes and len(suffixes) > 1:
+    """Numbers up to the highest; or the categories that label files list, and then the labels' own names, sorted."""
+    listed = dict.fromkeys(name for index in indexes for name in index.categories)
+    others = {name for index in indexes for name in index.names} - listed.keys()
+    are_numbered = [table.is_numbered(name) for index in indexes if index.names for name in index.formats]
+    if not any(are_numbered):
+        return (*listed, *sorted(others))
+    if not all(are_numbered):
         cause = (
             "some labels have numbers for classes and others have names, and nothing says which number is which name"
         )
         raise InputError(cause, "Add a classes.txt with one name a line, or 'names' to the yaml.", file)
-    if suffixes == {"txt"}:
-        console.notice("the dataset names no classes, so they are named by number.")
-        return tuple(map(str, range(max(map(int, found)) + 1)))
-    return (*declared, *sorted(found))
+    return class_names.numbered(max(map(int, others)) + 1)
 
 
 def _held_out(train: Split) -> dict[str, Split]:
     """A hash of its name decides an image's side, so that adding images moves none across."""
-    held = train.index.name_hashes % 10 == 0
+    held = train.index.name_hashes % _HELD_OUT_ONE_IN == 0
     if held.all() or not held.any():
         console.notice("there is no val split, and train is too small to spare a tenth, so it serves as both.")
         return {"train": train, "val": train.subset(np.ones_like(held), "val")}
@@ -181,26 +195,27 @@ def _tell_findings(dataset: Dataset, splits: Sequence[str]) -> None:
         if not affected:
             continue
         count = sum(index.finding_counts[kind] for index in affected)
+        line = f"{meaning}: {count:,}"
         if kind == UNUSABLE:
-            cases = "".join(f"\n  {finding}" for finding in list_findings(affected, kind, 20))
+            line += "".join(f"\n  {finding}" for finding in list_findings(affected, kind, _MOST_UNUSABLE_LISTED))
+        elif kind != BAD_LABEL:  # those are listed when the dataset is refused
+            first = affected[0].first_findings[kind]
+            line += f" (first: {first})" if count > 1 else f" ({first})"
+        if kind in WARNINGS:
+            console.warn(line)
         else:
-            cases = (
-                "" if kind == BAD_LABEL else f" ({'first: ' if count > 1 else ''}{affected[0].first_findings[kind]})"
-            )
-        (console.warn if kind in WARNINGS else console.notice)(f"{meaning}: {count:,}{cases}")
+            console.notice(line)
 
 
 def list_findings(indexes: list[Index], kind: str, most: int) -> list[str]:
-    found = (
-        str(finding)
-        for index in indexes
-        if kind in index.finding_counts
-        for finding in index.findings()
-        if finding.kind == kind
-    )
-    listed = list(itertools.islice(found, most))
-    rest = sum(index.finding_counts.get(kind, 0) for index in indexes) - len(listed)
-    return [*listed, f"and {rest:,} more; train.py --check writes them all to problems.csv"] if rest else listed
+    """The first findings of a kind, and a line that counts the rest."""
+    affected = [index for index in indexes if kind in index.finding_counts]
+    found = (str(finding) for index in affected for finding in index.findings() if finding.kind == kind)
+    lines = list(itertools.islice(found, most))
+    rest = sum(index.finding_counts[kind] for index in affected) - len(lines)
+    if rest:
+        lines.append(f"and {rest:,} more; train.py --check writes them all to problems.csv")
+    return lines
 
 
 def _refuse_bad_labels(indexes: list[Index]) -> None:

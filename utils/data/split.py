@@ -9,12 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from boxwright.utils.boxes import Array
-from boxwright.utils.data.sources.formats import coco
 from boxwright.utils.data.sources.index import Index
-from boxwright.utils.data.sources.record import REGULAR
+from boxwright.utils.data.sources.record import REGULAR, id_order
 from boxwright.utils.images import Size
 
-_CHUNK = 20_000
+_CHUNK_IMAGES = 20_000
 
 
 class Labels(NamedTuple):
@@ -53,7 +52,8 @@ class Split:
 
     def labels(self, image: int) -> Labels:
         row = self.rows[image]
-        return self._labels(slice(*self.index.box_starts[row : row + 2]))
+        start, end = self.index.box_starts[row : row + 2]
+        return self._labels(slice(start, end))
 
     @property
     def sizes(self) -> Array:
@@ -70,26 +70,29 @@ class Split:
         """Each image's place in the order of ids, in which COCO pools detections of equal score."""
         if not self.index.categories:
             return np.arange(len(self))
-        return np.argsort(sorted(range(len(self)), key=lambda image: coco.id_order(self.image_id(image))))
+        images_by_id = sorted(range(len(self)), key=lambda image: id_order(self.image_id(image)))
+        return np.argsort(images_by_id)
 
     def chunks(self) -> Iterator[tuple[Array, Labels]]:
         """All labels, a bounded number at a time, each with the image that it is in."""
-        for first in range(0, len(self), _CHUNK):
-            rows = self.rows[first : first + _CHUNK]
+        for first in range(0, len(self), _CHUNK_IMAGES):
+            rows = self.rows[first : first + _CHUNK_IMAGES]
             starts = self.index.box_starts[rows]
             counts = self.index.box_starts[rows + 1] - starts
             owners = np.repeat(np.arange(len(rows)), counts)
-            yield owners + first, self._labels(np.arange(len(owners)) + (starts - (counts.cumsum() - counts))[owners])
+            starts_in_chunk = counts.cumsum() - counts
+            ranks_in_image = np.arange(len(owners)) - starts_in_chunk[owners]
+            yield first + owners, self._labels(starts[owners] + ranks_in_image)
 
     def sample_boxes(self, most: int) -> tuple[Array, Array]:
         """Up to about `most` trainable boxes, evenly spread: (n, 4) corners, and the (n, 2) sizes of their images."""
         step = max(len(self.index.boxes) * len(self) // (len(self.index) * most), 1)
-        parts = [
-            (labels.boxes[labels.flags == REGULAR][::step].copy(), images[labels.flags == REGULAR][::step].copy())
-            for images, labels in self.chunks()
-        ]
-        boxes, owners = map(np.concatenate, zip(*parts, strict=True))
-        return boxes, self.sizes[owners]
+        boxes, owners = [], []
+        for images, labels in self.chunks():
+            chosen = np.flatnonzero(labels.flags == REGULAR)[::step]
+            boxes.append(labels.boxes[chosen])
+            owners.append(images[chosen])
+        return np.concatenate(boxes), self.sizes[np.concatenate(owners)]
 
     def subset(self, mask: Array, name: str = "") -> "Split":
         return dataclasses.replace(self, rows=self.rows[mask], name=name or self.name)
@@ -99,7 +102,8 @@ class Split:
         if share == 1:
             return self
         order = np.argsort(self.index.name_hashes[self.rows], kind="stable")
-        return self.subset(np.sort(order[: max(round(len(self) * share), 1)]))
+        count = max(round(len(self) * share), 1)
+        return self.subset(np.sort(order[:count]))
 
     def _labels(self, boxes: slice | Array) -> Labels:
         index = self.index

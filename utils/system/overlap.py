@@ -16,17 +16,26 @@ _SLOW_SECONDS = 0.0001  # of waiting for each read
 
 def chunked(items: Iterable[Item]) -> Iterator[list[Item]]:
     stream = iter(items)
-    return iter(lambda: list(itertools.islice(stream, CHUNK)), [])
+    while chunk := list(itertools.islice(stream, CHUNK)):
+        yield chunk
 
 
 def overlapped(read: Callable[[Item], Result], chunk: list[Item]) -> list[Result]:
     """`read` of each item. A network disk takes milliseconds a file, but on a local one threads double the CPU time."""
-    results, slow_reads = [], 0
-    for item in chunk[:_TRIAL_READS]:
-        waited = time.perf_counter() - time.thread_time()
+    trial, rest = chunk[:_TRIAL_READS], chunk[_TRIAL_READS:]
+    results = []
+    slow_reads = 0
+    for item in trial:
+        waited_before = _seconds_waited()
         results.append(read(item))
-        slow_reads += time.perf_counter() - time.thread_time() - waited > _SLOW_SECONDS
+        if _seconds_waited() - waited_before > _SLOW_SECONDS:
+            slow_reads += 1
     if slow_reads < _TRIAL_READS / 2:  # one wait is as likely for a core as for the disk
-        return results + [read(item) for item in chunk[_TRIAL_READS:]]
+        return results + [read(item) for item in rest]
     with ThreadPoolExecutor(READS_AT_ONCE) as threads:
-        return results + list(threads.map(read, chunk[_TRIAL_READS:]))
+        return results + list(threads.map(read, rest))
+
+
+def _seconds_waited() -> float:
+    """A clock that runs only while this thread does not."""
+    return time.perf_counter() - time.thread_time()

@@ -1,5 +1,6 @@
 """Reading the text and yaml files that users write."""
 
+import os
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,6 +24,10 @@ class Mapping(dict[str, Any]):
         super().__init__()
         self.lines: dict[str, int] = {}
 
+    def put(self, key: str, value: Any, line: int) -> None:
+        self[key] = value
+        self.lines[key] = line
+
 
 class Sequence(list[Any]):
     """A yaml sequence that knows the line of each item."""
@@ -40,7 +45,7 @@ def normal(name: str) -> str:
 def read_bytes(path: str | Path, limit: int) -> bytes:
     try:
         with open(path, "rb", buffering=0) as file:
-            if file.seek(0, 2) > limit:
+            if file.seek(0, os.SEEK_END) > limit:
                 raise InputError(f"larger than the limit of {limit:,} bytes", "Check that it is the right file.", path)
             file.seek(0)
             return file.readall()
@@ -130,5 +135,5 @@ class _Composer:
         for key, value, line in zip(map(str, items[::2]), items[1::2], items.lines[::2], strict=True):
             if key in mapping:
                 raise InputError(f"'{key}' is already set on line {mapping.lines[key]}", "Keep one of them.", line=line)
-            mapping[key], mapping.lines[key] = value, line
+            mapping.put(key, value, line)
         return mapping

@@ -14,6 +14,7 @@ from boxwright.utils.system import console, files
 
 TOO_SMALL = 2  # pixels of a side at the training size, at or below which augmentation drops a box
 SMALL = 8  # the finest stride of the usual models
+_MOST_TOO_SMALL_SHARE = 0.05  # of the training boxes, without a warning
 _SHOWN_FINDINGS = 10
 
 
@@ -44,11 +45,11 @@ def show(dataset: Dataset, summary: dict[str, Any]) -> None:
         if count:
             console.warn(f"{pair} share {console.count(count, 'image')}, byte for byte, which flatters mAP.")
     for name, split in summary["splits"].items():
-        missing = [name for name, count in split["boxes_per_class"].items() if not count]
+        missing = [class_name for class_name, count in split["boxes_per_class"].items() if not count]
         if missing and split["boxes"]:
             console.notice(f"{name} has no box of: {console.listing(missing)}.")
     train = summary["splits"]["train"]
-    if train["too_small"] > 0.05 * train["boxes"]:
+    if train["too_small"] > _MOST_TOO_SMALL_SHARE * train["boxes"]:
         console.warn(
             f"{train['too_small']:,} training boxes are {TOO_SMALL} px or less at this --imgsz, too small to learn."
         )
@@ -58,24 +59,24 @@ def show_in_full(summary: dict[str, Any], image_size: int) -> None:
     """The tables of --check."""
     splits = summary["splits"]
     console.say("Boxes (images) by class")
-    rows = [
-        (
-            name,
-            *(f"{split['boxes_per_class'][name]:,} ({split['images_per_class'][name]:,})" for split in splits.values()),
-        )
-        for name in summary["names"]
-    ]
-    console.table([("", *splits), *rows], ">")
+    rows = [["", *splits]]
+    for name in summary["names"]:
+        cells = [
+            f"{split['boxes_per_class'][name]:,} ({split['images_per_class'][name]:,})" for split in splits.values()
+        ]
+        rows.append([name, *cells])
+    console.table(rows, ">")
+
     console.say(f"Boxes by their shorter side at --imgsz {image_size}")
     kinds = {
         "too_small": f"{TOO_SMALL} px or less: too small to learn",
         "small": f"up to {SMALL} px: hard to learn",
         "boxes": "all",
     }
-    console.table(
-        [("", *splits), *((title, *(f"{split[key]:,}" for split in splits.values())) for key, title in kinds.items())],
-        ">",
-    )
+    rows = [["", *splits]]
+    for key, title in kinds.items():
+        rows.append([title, *(f"{split[key]:,}" for split in splits.values())])
+    console.table(rows, ">")
 
 
 def show_findings(dataset: Dataset) -> None:
@@ -86,22 +87,27 @@ def show_findings(dataset: Dataset) -> None:
 
 
 def _summarise(split: Split, names: tuple[str, ...], image_size: int) -> dict[str, Any]:
-    boxes, images = np.zeros((2, len(names)), np.int64)
-    box_sum, labelled, ignored, too_small, small = np.zeros(4), 0, 0, 0, 0
+    class_count = len(names)
+    boxes = np.zeros(class_count, np.int64)  # of each class
+    images = np.zeros(class_count, np.int64)  # with a box of each class
+    box_sum = np.zeros(4)
+    labelled = ignored = too_small = small = 0
     all_sizes = split.sizes
-    for owners, labels in split.chunks():
-        labelled += len(np.unique(owners))
-        ignored += int((labels.flags != REGULAR).sum())
-        owners, labels = owners[labels.flags == REGULAR], labels.trainable
+    for all_owners, all_labels in split.chunks():
+        is_regular = all_labels.flags == REGULAR
+        labelled += len(np.unique(all_owners))
+        ignored += int((~is_regular).sum())
+        owners, labels = all_owners[is_regular], all_labels.select(is_regular)
+
+        boxes += np.bincount(labels.classes, minlength=class_count)
+        image_class_pairs = np.unique(owners * class_count + labels.classes)
+        images += np.bincount(image_class_pairs % max(class_count, 1), minlength=class_count)
+
         sizes, centres = all_sizes[owners], to_centres(labels.boxes)
-        boxes += np.bincount(labels.classes, minlength=len(names))
-        images += np.bincount(
-            np.unique(owners * len(names) + labels.classes) % max(len(names), 1), minlength=len(names)
-        )
         box_sum += (centres / np.tile(sizes, 2)).sum(0)
-        shorter = np.minimum(centres[:, 2], centres[:, 3]) * image_size / np.maximum(sizes[:, 0], sizes[:, 1])
-        too_small += int((shorter <= TOO_SMALL).sum())
-        small += int(((shorter > TOO_SMALL) & (shorter <= SMALL)).sum())
+        shorter_side = centres[:, 2:].min(1) * image_size / sizes.max(1)
+        too_small += int((shorter_side <= TOO_SMALL).sum())
+        small += int(((shorter_side > TOO_SMALL) & (shorter_side <= SMALL)).sum())
     return {
         "fingerprint": split.fingerprint,
         "images": len(split),
@@ -122,11 +128,13 @@ def _count_shared(first: Split, second: Split) -> int:
     """How many images of `second` are in `first`. Only files whose digests agree are read."""
     digests, wanted = first.index.digests[first.rows], second.index.digests[second.rows]
     order = np.argsort(digests)
-    starts, ends = (np.searchsorted(digests, wanted, side, order) for side in ("left", "right"))
+    starts = np.searchsorted(digests, wanted, "left", order)
+    ends = np.searchsorted(digests, wanted, "right", order)
     sha256 = functools.lru_cache(maxsize=4096)(files.sha256)
 
     def is_shared(image: int) -> bool:
-        path, twins = second.path(image), map(first.path, order[starts[image] : ends[image]])
+        path = second.path(image)
+        twins = map(first.path, order[starts[image] : ends[image]])
         return any(twin == path or sha256(twin) == sha256(path) for twin in twins)
 
     return sum(map(is_shared, np.flatnonzero(ends > starts).tolist()))

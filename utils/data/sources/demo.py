@@ -15,6 +15,7 @@ IMAGE_SIZE = 128
 EPOCHS = 5
 COUNTS = {"train": 256, "val": 64}
 _VERSION = 1
+_SUBPIXEL_BITS = 4
 
 # Outlines around the origin, in the order of the names in demo.yaml.
 _TURN = np.linspace(0, 2 * np.pi, 32, endpoint=False)
@@ -52,12 +53,13 @@ def _draw(random: np.random.Generator) -> tuple[Array, list[str]]:
     image = (clouds + random.normal(0, 8, (side, side, 3))).clip(0, 255).astype(np.uint8)
     rows = []
     for cell in random.permutation(4)[: random.integers(1, 5)]:
-        shape, radius = random.integers(len(_OUTLINES)), random.uniform(0.18, 0.46) * quarter
+        shape = random.integers(len(_OUTLINES))
+        radius = random.uniform(0.18, 0.46) * quarter
         centre = np.array(divmod(cell, 2)) * quarter + random.uniform(radius, quarter - radius, 2)
         colour = random.permutation([255, random.uniform(60, 255), random.uniform(0, 255)])
-        outline = np.round((centre - 0.5 + _OUTLINES[shape] * radius) * 16).astype(np.int32)
-        cv2.fillPoly(image, [outline], colour.tolist(), cv2.LINE_AA, shift=4)
-        rows.append(
-            f"{shape} {centre[0] / side:.6f} {centre[1] / side:.6f} {2 * radius / side:.6f} {2 * radius / side:.6f}\n"
-        )
+        outline = np.round((centre - 0.5 + _OUTLINES[shape] * radius) * 2**_SUBPIXEL_BITS).astype(np.int32)
+        cv2.fillPoly(image, [outline], colour.tolist(), cv2.LINE_AA, shift=_SUBPIXEL_BITS)
+        x, y = centre / side
+        extent = 2 * radius / side
+        rows.append(f"{shape} {x:.6f} {y:.6f} {extent:.6f} {extent:.6f}\n")
     return image, rows

@@ -1,165 +1,150 @@
-"""Working out the splits and class names of a dataset's folder that has no yaml."""
+"""Working out the splits of a dataset's folder that has no yaml."""
 
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
+from enum import IntEnum
 from pathlib import Path
 
-from boxwright.utils import images
 from boxwright.utils.data.sources import paths
-from boxwright.utils.data.sources.formats import darknet
+from boxwright.utils.data.sources.formats import table
 from boxwright.utils.errors import InputError
 from boxwright.utils.system import console
 
+SPLITS = ("train", "val", "test")
 _SPLIT_WORDS = {
     "train": "train",
     "training": "train",
     "trainval": "trainval",
+    "val": "val",
+    "valid": "val",
+    "validation": "val",
     "test": "test",
     "testing": "test",
-} | dict.fromkeys(("val", "valid", "validation"), "val")
-_NAME_FILES = ("classes.txt", "_classes.txt", "_darknet.labels", "labels.txt", "labelmap.txt")
-_OTHER_COCO_TASKS = ("captions_", "person_keypoints_", "stuff_", "panoptic_", "image_info_")
-_ROBOFLOW_COCO = "_annotations.coco.json"
+}
+_NO_SPLIT = ""
+_NAMES_A_SPLIT = rb"(?im)^\W*(train|val\w*)\W*[:=]"
 _WRITE_YAML = "Write a yaml that names 'train' and 'val', and give that as --data."
-_MOST_JSON_FILES = 50  # in one folder; more are one for each image
-_DEPTH = 4
+_MOST_SPLIT_FILES = 50  # with one suffix in one folder; more are one for each image
+_MAX_DEPTH = 4
+_MAX_LIST_DEPTH = 1
+
+
+class Kind(IntEnum):
+    """What a split can be read from, the most explicit first."""
+
+    LABEL_FILE = 0  # one for the whole split
+    IMAGE_SET = 1  # VOC's list of stems
+    LIST_FILE = 2
+    FOLDER = 3
+
+
+Candidates = dict[Kind, list[Path]]
 
 
 def description(folder: Path) -> Path | None:
     """The dataset yaml or Darknet .data file at the top of a folder, if it has one."""
-    names = [name for name in paths.contents(folder)[0] if paths.suffix(name) in (".yaml", ".yml", ".data")]
-    found = [folder / name for name in names if re.search(rb"(?im)^\W*(train|val\w*)\W*[:=]", _ends(folder / name))]
-    yamls = [file for file in found if file.suffix != ".data"] or found
-    if len(yamls) > 1:
-        raise InputError(
-            f"it holds several descriptions: {console.listing(file.name for file in yamls)}",
-            "Give one of them as --data.",
-            folder,
-        )
-    return yamls[0] if yamls else None
-
-
-def labelled_by(source: Path) -> Path:
-    """The COCO file that labels a folder of images, if one does, else the source itself."""
-    files = [source / _ROBOFLOW_COCO, source.parent / "annotations" / f"instances_{source.name}.json"]
-    if not any(map(os.path.isdir, paths.label_folders(source)[:-2])):  # CVAT's export, unless there are label files
-        files.append(source.parent.parent / "annotations" / f"instances_{source.name}.json")
-    return next((file for file in files if os.path.isfile(file)), source)
+    files = [folder / name for name in paths.contents(folder).files if paths.suffix(name) in (".yaml", ".yml", ".data")]
+    found = [file for file in files if re.search(_NAMES_A_SPLIT, paths.ends(file))]
+    yamls = [file for file in found if file.suffix != ".data"]
+    found = yamls or found
+    if len(found) > 1:
+        cause = f"it holds several descriptions: {console.listing(file.name for file in found)}"
+        raise InputError(cause, "Give one of them as --data.", folder)
+    return found[0] if found else None
 
 
 def test_twins(val: tuple[Path, ...]) -> tuple[Path, ...]:
     """What lies beside val under the name `test`. Some of Roboflow's exports have it, and do not say so."""
-    twins = (
-        Path(*source.parts[:-2], *("test" if _SPLIT_WORDS.get(part) == "val" else part for part in source.parts[-2:]))
-        for source in val
-    )
-    return tuple(twin for twin in twins if twin not in val and twin.exists())
+    twins = []
+    for source in val:
+        last_parts = ["test" if _SPLIT_WORDS.get(part) == "val" else part for part in source.parts[-2:]]
+        twin = Path(*source.parts[:-2], *last_parts)
+        if twin not in val and twin.exists():
+            twins.append(twin)
+    return tuple(twins)
+
+
+def split_in(path: Path) -> str:
+    """The split that the last telling word of a path names, as in `images/val2017` or `myTrainSet`."""
+    spaced = re.sub(r"([a-z])([A-Z])", r"\1 \2", str(path))
+    for word in reversed(re.findall(r"[a-z]+", spaced.lower())):
+        if word in _SPLIT_WORDS:
+            return _SPLIT_WORDS[word]
+    return _NO_SPLIT
 
 
 def splits(root: Path) -> dict[str, tuple[Path, ...]]:
-    """The sources of each split. Of the kinds of source that a split has, the most explicit is taken."""
-    found: dict[str, dict[int, list[Path]]] = defaultdict(lambda: defaultdict(list))
-    unsplit = []
-    for rank, source in _sources(root):
-        words = re.findall(r"[a-z]+", re.sub(r"([a-z])([A-Z])", r"\1 \2", str(source.relative_to(root))).lower())
-        split = next((_SPLIT_WORDS[word] for word in reversed(words) if word in _SPLIT_WORDS), "")
-        if split or rank < 2:
-            found[split][rank].append(source)
-        elif rank == 3:
-            unsplit.append(source)
-    whole = found.pop("trainval", None) or found.get("")
-    found.pop("", None)
-    if whole and "train" not in found:
-        found["train"] = whole
+    """The sources of each split. A folder in which none is found is train as a whole."""
+    candidates: dict[str, Candidates] = defaultdict(lambda: defaultdict(list))
+    unsplit_folders = []
+    for kind, source in _sources(root):
+        split = split_in(source.relative_to(root))
+        if split != _NO_SPLIT or kind in (Kind.LABEL_FILE, Kind.IMAGE_SET):
+            candidates[split][kind].append(source)
+        elif kind == Kind.FOLDER:
+            unsplit_folders.append(source)
+    whole_dataset = candidates.get("trainval") or candidates.get(_NO_SPLIT)
+    if whole_dataset and "train" not in candidates:
+        candidates["train"] = whole_dataset
 
-    chosen: dict[str, tuple[Path, ...]] = {}
-    for split in (split for split in ("train", "val", "test") if split in found):
-        best, *others = (found[split][rank] for rank in sorted(found[split]))
-        shown = console.listing(source.relative_to(root) for source in best)
-        if len(best) > 1 and best[0].is_file():
-            raise InputError(f"several files could be the {split} split: {shown}", _WRITE_YAML, root)
-        chosen[split] = tuple(best)
-        if rivals := [source.relative_to(root) for sources in others for source in sources if source.is_file()]:
-            console.notice(
-                f"{split} is read from {shown}, not from {console.listing(rivals)}. To choose, write a yaml."
-            )
-    if unsplit and any(sources[0].is_dir() for sources in chosen.values()):
-        left_out = console.listing(source.relative_to(root) for source in unsplit)
+    chosen = {split: _choose(split, candidates[split], root) for split in SPLITS if split in candidates}
+    if unsplit_folders and any(sources[0].is_dir() for sources in chosen.values()):
+        left_out = _relative_listing(unsplit_folders, root)
         console.warn(f"these folders of images belong to no split, and are left out: {left_out}. {_WRITE_YAML}")
     return chosen or {"train": (root,)}
 
 
-def names(root: Path, splits: dict[str, tuple[Path, ...]], class_count: int | None = None) -> tuple[str, ...] | None:
-    """The class names in a file at the dataset's top or among its labels, else numbers if their count is known."""
-    sources = [source for sources in splits.values() for source in sources]
-    if sources and all(paths.suffix(source.name) == ".json" for source in sources):
-        return None
-    folders = [root, root / "labels", root / "data"]
-    folders += [
-        Path(folder)
-        for source in sources
-        if source.is_dir()
-        for inner in (source, source / "images")
-        for folder in paths.label_folders(inner)
-    ]
-    files = [folder / name for folder in folders for name in _NAME_FILES if os.path.isfile(folder / name)]
-    files += [file for folder in (root, root / "data") for file in sorted(folder.glob("[!.]*.names"))]
-    lists = {found: file for file in files if (found := _read_names(file))}
-    if len(lists) > 1:
-        raise InputError(
-            f"these files name different classes: {console.listing(lists.values())}",
-            "Keep one, or write a yaml with 'names'.",
-            root,
-        )
-    for found, file in lists.items():
-        if len(set(found)) < len(found) or class_count not in (None, len(found)):
-            raise InputError("its names repeat, or their number is not the dataset's nc", "List each class once.", file)
-        console.notice(f"the class names are read from {file}.")
-        return found
-    if class_count:
-        console.notice("the dataset names no classes, so they are named by number.")
-    return tuple(map(str, range(class_count))) if class_count else None
+def _choose(split: str, candidates: Candidates, root: Path) -> tuple[Path, ...]:
+    """Of the kinds of source that a split has, the most explicit is taken."""
+    best_kind, *other_kinds = sorted(candidates)
+    best = candidates[best_kind]
+    shown = _relative_listing(best, root)
+    if len(best) > 1 and best_kind != Kind.FOLDER:
+        raise InputError(f"several files could be the {split} split: {shown}", _WRITE_YAML, root)
+    rivals = [source for kind in other_kinds if kind != Kind.FOLDER for source in candidates[kind]]
+    if rivals:
+        passed_over = _relative_listing(rivals, root)
+        console.notice(f"{split} is read from {shown}, not from {passed_over}. To choose, write a yaml.")
+    return tuple(best)
 
 
-def _read_names(file: Path) -> tuple[str, ...]:
-    lines = darknet.read_names(file)
-    if file.name != "labelmap.txt":
-        return lines
-    names = (line.partition(":")[0] for line in lines if not line.startswith("#"))  # CVAT adds colours
-    return tuple(name for name in names if name != "background")
+def _relative_listing(sources: list[Path], root: Path) -> str:
+    return console.listing(source.relative_to(root) for source in sources)
 
 
-def _sources(folder: Path, depth: int = 0) -> Iterator[tuple[int, Path]]:
-    """What could be a split, ranked: COCO files, VOC image sets, list files, then folders of images."""
+def _sources(folder: Path, depth: int = 0) -> Iterator[tuple[Kind, Path]]:
+    """Everything in a folder's tree that could be a split."""
     files, folders = paths.contents(folder)
-    few_json_files = sum(name.endswith(".json") for name in files) <= _MOST_JSON_FILES
-    wanted = (".json", ".txt") if depth < 2 or "ImageSets" in folder.parts else (".json",)
-    for name in (name for name in files if name.endswith(wanted)):
-        file, suffix = folder / name, paths.suffix(name)
-        if suffix == ".json" and few_json_files and not name.startswith(_OTHER_COCO_TASKS):
-            if re.search(rb'"images"\s*:\s*\[|"category_id"|"file_name"', _ends(file)):
-                yield 0, file
-        elif suffix == ".txt" and "ImageSets" in (folder.name, folder.parent.name):
-            if folder.name in ("Main", "ImageSets") and file.stem.lower() in (*_SPLIT_WORDS, "default"):
-                yield 1, file
-        elif suffix == ".txt" and depth < 2 and any(word in name.lower() for word in _SPLIT_WORDS):
-            first_line = _ends(file).lstrip().partition(b"\n")[0].strip(b"\r\t \"'")
-            if paths.suffix(os.fsdecode(first_line)) in images.SUFFIXES:
-                yield 2, file
-    if any(paths.suffix(name) in images.SUFFIXES for name in files) and depth:
-        yield 3, folder
-    elif depth < _DEPTH:
-        for name in (name for name in folders if name != "labels" and paths.may_hold_data(name)):
-            yield from _sources(folder / name, depth + 1)
+    suffix_counts = Counter(map(paths.suffix, files))
+    label_suffixes = {label_format.suffix for label_format in table.whole_split_formats()}
+    for name in files:
+        suffix = paths.suffix(name)
+        may_label_a_split = suffix in label_suffixes and suffix_counts[suffix] <= _MOST_SPLIT_FILES
+        if may_label_a_split and table.recognise(folder / name):
+            yield Kind.LABEL_FILE, folder / name
+        elif name.endswith(".txt") and "ImageSets" in (folder.name, folder.parent.name):
+            if _is_detection_image_set(folder / name):
+                yield Kind.IMAGE_SET, folder / name
+        elif name.endswith(".txt") and depth <= _MAX_LIST_DEPTH and _is_list_file(folder, name):
+            yield Kind.LIST_FILE, folder / name
+
+    if depth > 0 and any(map(paths.is_image, files)):
+        yield Kind.FOLDER, folder
+    elif depth < _MAX_DEPTH:
+        for name in folders:
+            if name != "labels" and paths.may_hold_data(name):
+                yield from _sources(folder / name, depth + 1)
 
 
-def _ends(file: Path) -> bytes:
-    """The two ends of a file, enough to tell what it is. Without zero bytes, UTF-16 looks like ASCII."""
-    if not os.path.isfile(file):
-        return b""
-    with file.open("rb") as stream:
-        start = stream.read(1 << 16)
-        stream.seek(max(file.stat().st_size - (1 << 16), len(start)))
-        return (start + stream.read()).replace(b"\0", b"")
+def _is_detection_image_set(file: Path) -> bool:
+    """VOC also has a list for each class, and folders of lists for other tasks."""
+    return file.parent.name in ("Main", "ImageSets") and file.stem.lower() in (*_SPLIT_WORDS, "default")
+
+
+def _is_list_file(folder: Path, name: str) -> bool:
+    if not any(word in name.lower() for word in _SPLIT_WORDS):
+        return False
+    first_line = paths.ends(folder / name).lstrip().partition(b"\n")[0]
+    return paths.is_image(os.fsdecode(first_line.strip(b"\r\t \"'")))

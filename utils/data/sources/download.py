@@ -20,7 +20,8 @@ from boxwright.utils.errors import Failure, InputError, blame
 from boxwright.utils.options.fields import option, parse
 from boxwright.utils.system import console, files, text
 
-MAX_EXPANSION = 100  # an archive may unpack to this many times its size, and 100 MB in any case
+MAX_EXPANSION = 100  # an archive may unpack to this many times its size
+_ALWAYS_UNPACKED_BYTES = 100e6
 _ATTEMPTS = 4
 _BLOCK = 1 << 20
 
@@ -40,6 +41,12 @@ class Archive:
     def name(self) -> str:
         return Path(urlsplit(self.url).path).name
 
+    @property
+    def has_address(self) -> bool:
+        """Whether `url` is one web address of a file. YOLOv5's yamls have scripts in its place."""
+        is_one_word = self.url.split() == [self.url]
+        return self.url.startswith(("http://", "https://")) and is_one_word and bool(self.name)
+
     def is_in(self, root: Path) -> bool:
         return any((root / path).exists() for path in self.provides)
 
@@ -55,12 +62,8 @@ def archives(content: text.Mapping, needed: Sequence[str]) -> list[Archive]:
     with blame("", content.lines.get("download", 0)):
         for item in listed if isinstance(listed, list) else [listed]:
             archive = Archive(**parse(Archive, item)) if isinstance(item, dict) else Archive(str(item).strip())
-            if (
-                archive.url.startswith(("http://", "https://"))
-                and archive.url.split() == [archive.url]
-                and archive.name
-            ):
-                _inside(archive.into, "'into'")
+            if archive.has_address:
+                _require_inside(archive.into, "'into'")
                 found.append(archive)
     return [archive for archive in found if archive.split in ("", *needed)]
 
@@ -74,7 +77,7 @@ def fetch_dataset(wanted: Sequence[Archive], root: Path, hint: str) -> None:
     """Fetch and unpack what `root` lacks. An archive that the user put there is used, and kept."""
     root.mkdir(parents=True, exist_ok=True)
     with files.locked(root / ".lock"):
-        missing = [a for a in wanted if _staging(root, a).exists() or not a.is_in(root)]
+        missing = [archive for archive in wanted if _staging(root, archive).exists() or not archive.is_in(root)]
         remote = [archive for archive in missing if not (root / archive.name).exists()]
         if remote:
             _announce(remote, root, hint)
@@ -166,13 +169,13 @@ def _unpack(archive: Archive, root: Path) -> None:
         with blame(file), zipfile.ZipFile(file) as zipped:
             members = zipped.infolist()
             total = sum(member.file_size for member in members)
-            if total > max(MAX_EXPANSION * file.stat().st_size, 100e6):
+            if total > max(MAX_EXPANSION * file.stat().st_size, _ALWAYS_UNPACKED_BYTES):
                 raise InputError(
                     f"it unpacks to {console.size(total)}, over {MAX_EXPANSION} times its size",
                     "If you trust it, unpack it yourself.",
                 )
             for member in members:
-                _inside(member.filename, "its member")
+                _require_inside(member.filename, "its member")
             _need_space(root, total)
             with console.progress(f"Unpacking {file.name}", total, unit="B", unit_scale=True) as bar:
                 for member in members:
@@ -181,12 +184,12 @@ def _unpack(archive: Archive, root: Path) -> None:
     except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError) as error:
         raise InputError(f"not a whole zip file: {error}", "Delete it, and run again.", file) from None
     # An archive often wraps everything in a folder of the dataset's own name.
-    is_wrapped = paths.contents(staging)[1] == [root.name]
+    is_wrapped = paths.contents(staging).folders == [root.name]
     _merge(staging / root.name if is_wrapped else staging, root / archive.into)
     shutil.rmtree(staging)
 
 
-def _inside(name: str, what: str) -> None:
+def _require_inside(name: str, what: str) -> None:
     path = PureWindowsPath(name)  # which knows both kinds of slash, and drives
     if path.anchor or ".." in path.parts:
         raise InputError(

@@ -14,26 +14,27 @@ import numpy as np
 from boxwright.utils.boxes import Array
 from boxwright.utils.data import cache
 from boxwright.utils.data.sources import listing, scan
-from boxwright.utils.data.sources.formats import coco
-from boxwright.utils.data.sources.record import MAX_CLASSES, Entry, Finding, Record
+from boxwright.utils.data.sources.formats import table
+from boxwright.utils.data.sources.record import MAX_CLASSES, Declared, Entry, Finding, Record
 from boxwright.utils.errors import InputError
 from boxwright.utils.system import console
 
-FORMAT = 1
+FORMAT = 2
+_READ_BYTES = 1 << 20
 
 
 class Index:
     """Image i has the boxes `box_starts[i]:box_starts[i + 1]`, whose classes count within this index's own `names`."""
 
-    def __init__(self, file: Path) -> None:
+    def __init__(self, file: Path, mapped: cache.Mapped | None = None) -> None:
         self.file = file
-        meta, self._arrays = cache.map_arrays(file)
+        meta, self._arrays = mapped or cache.map_arrays(file)
         self.names: list[str] = meta["names"]
-        self.categories: dict[str, Any] = meta["categories"]  # COCO's id of each name, in the file's order
+        self.categories: dict[str, Any] = meta["categories"]  # the label file's id of each name, if it lists them
         self.fingerprint: str = meta["fingerprint"]
         self.finding_counts: dict[str, int] = meta["finding_counts"]
         self.first_findings = {kind: Finding(*finding) for kind, finding in meta["first_findings"].items()}
-        self.label_suffixes: list[str] = meta["label_suffixes"]
+        self.formats: list[str] = meta["formats"]  # the names of those that its labels were read in
         self._folders: list[str] = meta["folders"]
         self.sizes = self._arrays["sizes"].reshape(-1, 2)
         self.digests = self._arrays["digests"]
@@ -52,35 +53,66 @@ class Index:
         return len(self.sizes)
 
     def path(self, image: int) -> str:
-        return os.path.join(self._folders[self._arrays["folders"][image]], os.fsdecode(self._text(image)[0]))
+        folder = self._folders[self._arrays["folders"][image]]
+        name, _ = self._name_and_id(image)
+        return os.path.join(folder, name)
 
     def image_id(self, image: int) -> int | str:
         """The dataset's own id of an image, else its file's stem, as a number if it is one."""
-        name, identifier = self._text(image)
-        stem = os.path.splitext(os.fsdecode(name))[0]
-        return json.loads(identifier) if identifier else int(stem) if stem.isdecimal() else stem
+        name, own_id = self._name_and_id(image)
+        if own_id:
+            identifier: int | str = json.loads(own_id)
+            return identifier
+        stem = os.path.splitext(name)[0]
+        return int(stem) if stem.isdecimal() else stem
 
     def findings(self) -> Iterator[Finding]:
-        lines = self._arrays["findings"]
-        pending = b""
-        for start in range(0, len(lines), 1 << 20):
-            *whole, pending = (pending + lines[start : start + (1 << 20)].tobytes()).split(b"\n")
-            yield from (Finding(*json.loads(line)) for line in whole)
+        content = self._arrays["findings"]
+        unfinished_line = b""
+        for start in range(0, len(content), _READ_BYTES):
+            block = unfinished_line + content[start : start + _READ_BYTES].tobytes()
+            *lines, unfinished_line = block.split(b"\n")
+            for line in lines:
+                yield Finding(*json.loads(line))
 
-    def _text(self, image: int) -> list[bytes]:
+    def _name_and_id(self, image: int) -> tuple[str, bytes]:
         start, end = self._arrays["text_starts"][image : image + 2]
-        return bytes(self._arrays["text"][start:end]).split(b"/", 1)
+        name, _, own_id = bytes(self._arrays["text"][start:end]).partition(b"/")
+        return os.fsdecode(name), own_id
 
 
-def load_index(
-    title: str, sources: Sequence[Path], roots: Sequence[Path], names: Sequence[str] | None, trust: bool
-) -> Index:
+def load_index(title: str, sources: Sequence[Path], roots: Sequence[Path], declared: Declared, trust: bool) -> Index:
     """The index of a split, scanned unless the cache has one for exactly these files. `trust` takes the last one."""
-    folder, identity = cache.folder() / "index", cache.key(FORMAT, sources, names)
-    earlier = sorted(folder.glob(f"{identity}-*.bin"), key=os.path.getmtime)
-    if trust and earlier and cache.holds_arrays(earlier[-1]):
-        return Index(cache.obtain(earlier[-1], cache.holds_arrays, lambda: None))
+    folder = cache.folder() / "index"
+    identity = cache.key(FORMAT, [label_format.name for label_format in table.FORMATS], sources, declared)
+    if trust and (latest := _latest(folder, identity)):
+        return latest
+    stamp, image_count = _stamp_files(title, sources, roots)
+    file = folder / f"{identity}-{stamp}.bin"
 
+    def build() -> None:
+        if image_count >= scan.PROCESSES_FROM:
+            console.say(f"Scanning the {image_count:,} images of {title}. Later runs use the cached index.")
+        builder = _Builder()
+        with console.progress(f"Scanning {title}", image_count, unit=" images") as bar:
+            for item in scan.records(listing.entries(sources, roots), image_count, declared):
+                builder.add(item)
+                bar.update()
+        builder.write(file, _categories(sources))
+
+    return Index(file, cache.obtain_arrays(file, build))
+
+
+def _latest(folder: Path, identity: str) -> Index | None:
+    earlier = sorted(folder.glob(f"{identity}-*.bin"), key=os.path.getmtime)
+    if earlier and cache.holds_arrays(earlier[-1]):
+        cache.mark_used(earlier[-1])
+        return Index(earlier[-1])
+    return None
+
+
+def _stamp_files(title: str, sources: Sequence[Path], roots: Sequence[Path]) -> tuple[str, int]:
+    """A key that changes when any file of a split does, and about how many images it has."""
     count = 0
 
     def files() -> Iterator[str]:
@@ -90,20 +122,22 @@ def load_index(
             for item in listing.entries(sources, roots):
                 count += 1
                 bar.update()
-                yield from (item.image, item.label) if isinstance(item, Entry) else (str(item),)
+                if isinstance(item, Entry):
+                    yield from (item.image, item.label)
+                else:
+                    yield str(item)
 
-    def build() -> None:
-        builder = _Builder()
-        if count >= scan.PROCESSES_FROM:
-            console.say(f"Scanning the {count:,} images of {title}. Later runs use the cached index.")
-        with console.progress(f"Scanning {title}", count, unit=" images") as bar:
-            for item in scan.records(listing.entries(sources, roots), count, names):
-                builder.add(item)
-                bar.update()
-        builder.write(file, [coco.Annotations(s) for s in sources if listing.format_name(s) == "COCO JSON"])
+    stamp = cache.stamp(files())
+    return stamp, count
 
-    file = folder / f"{identity}-{cache.stamp(files())}.bin"
-    return Index(cache.obtain(file, cache.holds_arrays, build))
+
+def _categories(sources: Sequence[Path]) -> dict[str, Any]:
+    categories: dict[str, Any] = {}
+    for source in sources:
+        label_format = table.of_source(source)
+        if label_format and label_format.categories:
+            categories |= label_format.categories(source)
+    return categories
 
 
 class _Builder:
@@ -126,12 +160,13 @@ class _Builder:
         }
         self.folders: dict[str, int] = {}
         self.names: dict[str, int] = {}
-        self.label_suffixes: set[str] = set()
+        self.formats: set[str] = set()
         self.finding_counts: Counter[str] = Counter()
         self.first_findings: dict[str, Finding] = {}
 
     def add(self, item: Record | Finding) -> None:
-        for finding in item.findings if isinstance(item, Record) else [item]:
+        findings = item.findings if isinstance(item, Record) else [item]
+        for finding in findings:
             self.finding_counts[finding.kind] += 1
             self.first_findings.setdefault(finding.kind, finding)
             self.columns["findings"].frombytes(json.dumps(finding).encode() + b"\n")
@@ -147,9 +182,11 @@ class _Builder:
         columns["sizes"].extend(record.size)
         columns["digests"].append(record.digest)
         columns["name_hashes"].frombytes(hashlib.blake2b(os.fsencode(name), digest_size=4).digest())
-        self.label_suffixes.add(record.entry.label.rpartition(".")[2].lower())
-        for name, *corners, flag, area in record.boxes:
-            if (number := self.names.setdefault(name, len(self.names))) >= MAX_CLASSES:
+        if record.entry.format:
+            self.formats.add(record.entry.format)
+        for class_name, *corners, flag, area in record.boxes:
+            number = self.names.setdefault(class_name, len(self.names))
+            if number >= MAX_CLASSES:
                 raise InputError(f"more than the limit of {MAX_CLASSES:,} classes", "Merge some.", record.entry.label)
             columns["boxes"].extend(corners)
             columns["classes"].append(number)
@@ -157,21 +194,20 @@ class _Builder:
             columns["areas"].append(area)
         columns["box_starts"].append(len(columns["classes"]))
 
-    def write(self, file: Path, coco_files: list[coco.Annotations]) -> None:
+    def write(self, file: Path, categories: dict[str, Any]) -> None:
         arrays: dict[str, Array] = {
             name: np.frombuffer(column, column.typecode) for name, column in self.columns.items()
         }
         digest = hashlib.blake2b(ascii(list(self.names)).encode(), digest_size=10)
         for name in ("name_hashes", "digests", "box_starts", "boxes", "classes", "flags"):
             digest.update(arrays[name].data)
-        categories = [category for annotations in coco_files for category in annotations.categories]
         meta = {
             "names": list(self.names),
-            "categories": {category["name"]: category["id"] for category in categories if not category["is_parent"]},
+            "categories": categories,
             "fingerprint": digest.hexdigest(),
             "finding_counts": self.finding_counts,
             "first_findings": self.first_findings,
-            "label_suffixes": sorted(self.label_suffixes - {""}),
+            "formats": sorted(self.formats),
             "folders": list(self.folders),
         }
         cache.write_arrays(file, meta, arrays)

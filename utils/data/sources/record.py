@@ -14,7 +14,7 @@ MAX_LABEL_BYTES = 50_000_000
 
 # The kinds of finding, each with what it counts. The first two leave the image out.
 BAD_LABEL, UNUSABLE = "bad_label", "unusable_image"
-FINDINGS = {
+WARNINGS = {
     BAD_LABEL: "bad label rows or files, whose images are left out",
     UNUSABLE: "images that cannot be used and are left out",
     "size_mismatch": "images whose labels state another size; the boxes are taken as pixels of the image",
@@ -22,6 +22,8 @@ FINDINGS = {
     "shared_label": "images that share a label file with another",
     "black": "16-bit images that come out black in 8 bits; stretch their values",
     "unsupported": "images in a format that cannot be read; convert them to JPEG or PNG",
+}
+NOTICES = {
     "no_image": "labels with no image",
     "no_label": "images with no label file, taken as backgrounds",
     "empty_label": "empty label files, taken as backgrounds",
@@ -34,7 +36,14 @@ FINDINGS = {
     "no_area": "boxes with no area inside their image, dropped",
     "repeated": "repeated boxes, dropped",
 }
-WARNINGS = frozenset(list(FINDINGS)[:7])
+FINDINGS = WARNINGS | NOTICES
+
+
+@dataclass(frozen=True)
+class Declared:
+    """What a dataset's description says about its labels."""
+
+    names: tuple[str, ...] | None = None
 
 
 class Finding(NamedTuple):
@@ -44,7 +53,8 @@ class Finding(NamedTuple):
     detail: str = ""
 
     def __str__(self) -> str:
-        return self.file + (f":{self.line}" if self.line else "") + (f": {self.detail}" if self.detail else "")
+        place = f"{self.file}:{self.line}" if self.line else self.file
+        return f"{place}: {self.detail}" if self.detail else place
 
     @classmethod
     def of(cls, kind: str, error: InputError) -> "Finding":
@@ -65,7 +75,7 @@ class Box(NamedTuple):
 
 
 # A box that has been checked, without its line. A plain tuple passes between processes several times faster.
-Kept = tuple[str, float, float, float, float, int, float]
+KeptBox = tuple[str, float, float, float, float, int, float]
 
 
 class Entry(NamedTuple):
@@ -76,6 +86,7 @@ class Entry(NamedTuple):
     boxes: list[Box] | None = None
     stated_size: Size = (0, 0)
     id: str = ""  # the dataset's own id of the image, as JSON
+    format: str = ""  # the name of the label file's format, once that is known
 
 
 @dataclass
@@ -84,8 +95,9 @@ class Record:
 
     entry: Entry
     size: Size = (0, 0)
+    stated_size: Size = (0, 0)  # by the label file, if it states one
     digest: int = 0
-    boxes: list[Kept] = field(default_factory=list)
+    boxes: list[KeptBox] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
 
     @property
@@ -101,3 +113,8 @@ class Record:
 
     def refuse(self, error: InputError, line: int = 0) -> None:
         self.note(BAD_LABEL, error.line or line, f"{error.cause}. {error.remedy}")
+
+
+def id_order(identifier: int | str) -> tuple[bool, int | str]:
+    """A sort key for the ids of images or classes, which may be numbers or text."""
+    return isinstance(identifier, str), identifier

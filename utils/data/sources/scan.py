@@ -4,29 +4,29 @@ import math
 import multiprocessing
 import os
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 
 from boxwright.utils import images
-from boxwright.utils.data.sources import paths
-from boxwright.utils.data.sources.formats import voc, yolo
-from boxwright.utils.data.sources.record import UNUSABLE, Box, Entry, Finding, Kept, Record
+from boxwright.utils.data.sources.formats import table
+from boxwright.utils.data.sources.record import UNUSABLE, Box, Declared, Entry, Finding, KeptBox, Record
 from boxwright.utils.errors import Failure, InputError, suggest
-from boxwright.utils.images import Size
 from boxwright.utils.system import hardware, processes
 from boxwright.utils.system.overlap import chunked, overlapped
 
 PROCESSES_FROM = 5000  # fewer images are read before a process pool would have started
 _MAX_PROCESSES = 16
+_STEPS_A_PIXEL = 100  # corners are rounded to these, which makes all formats agree
+_LARGEST_SHARE = 1.5  # a coordinate up to this may be a share of the image, and not pixels
 
 
-def records(items: Iterable[Entry | Finding], count: int, names: Sequence[str] | None) -> Iterator[Record | Finding]:
+def records(items: Iterable[Entry | Finding], count: int, declared: Declared) -> Iterator[Record | Finding]:
     """The record of each entry, in order, with a bounded number in flight. Findings pass through."""
     chunks = chunked(items)
     if count < PROCESSES_FROM or multiprocessing.current_process().daemon:
         for chunk in chunks:
-            yield from _read_chunk(chunk, names)
+            yield from _read_chunk(chunk, declared)
         return
     workers = min(hardware.cpu_count(), _MAX_PROCESSES)
     try:
@@ -34,7 +34,7 @@ def records(items: Iterable[Entry | Finding], count: int, names: Sequence[str] |
             pool.submit(int)  # forks them now: later, they would each keep a copy of the listing's pages
             pending: deque[Future[list[Record | Finding]]] = deque()
             for chunk in chunks:
-                pending.append(pool.submit(_read_chunk, chunk, names))
+                pending.append(pool.submit(_read_chunk, chunk, declared))
                 if len(pending) > 2 * workers:
                     yield from pending.popleft().result()
             for future in pending:
@@ -43,13 +43,18 @@ def records(items: Iterable[Entry | Finding], count: int, names: Sequence[str] |
         raise Failure("a process that scans the dataset died. Check the machine's memory, and run again.") from None
 
 
-def _read_chunk(chunk: list[Entry | Finding], names: Sequence[str] | None) -> list[Record | Finding]:
-    known = None if names is None else frozenset(names)
-    return overlapped(lambda item: _read(item, names, known) if isinstance(item, Entry) else item, chunk)
+def _read_chunk(chunk: list[Entry | Finding], declared: Declared) -> list[Record | Finding]:
+    known_names = None if declared.names is None else frozenset(declared.names)
+
+    def read(item: Entry | Finding) -> Record | Finding:
+        return _read(item, declared, known_names) if isinstance(item, Entry) else item
+
+    return overlapped(read, chunk)
 
 
-def _read(entry: Entry, names: Sequence[str] | None, known: frozenset[str] | None) -> Record:
-    record = Record(entry if entry.boxes is None else entry._replace(boxes=None))
+def _read(entry: Entry, declared: Declared, known_names: frozenset[str] | None) -> Record:
+    # The record goes back to the main process, which has no use for the unchecked boxes.
+    record = Record(entry._replace(boxes=None), stated_size=entry.stated_size)
     try:
         header = images.inspect(entry.image)
     except InputError as error:
@@ -61,66 +66,85 @@ def _read(entry: Entry, names: Sequence[str] | None, known: frozenset[str] | Non
     if not entry.label:
         record.findings.append(Finding("no_label", entry.image))
         return record
+
     try:
-        if paths.suffix(entry.label) == ".txt":
-            boxes = yolo.read(record, names)
-        elif paths.suffix(entry.label) == ".json" and entry.boxes is None:
-            raise InputError(
-                "a JSON file for each image (LabelMe, CreateML) is not read", "Export as YOLO, COCO or VOC."
-            )
+        if entry.boxes is None:
+            boxes = _read_label_file(record, declared, known_names)
+            record.boxes = _cleaned(record, boxes)
         else:
-            boxes, stated = voc.read(record) if entry.boxes is None else (entry.boxes, entry.stated_size)
-            _check_pixel_boxes(record, boxes, stated, known)
+            _check_named_pixel_boxes(record, entry.boxes, known_names)
+            record.boxes = _cleaned(record, entry.boxes, detail=os.path.basename(entry.image))
     except InputError as error:
         record.refuse(error)
-        return record
-    if not boxes and entry.boxes is None and record.usable:
-        record.note("empty_label")
-    record.boxes = _cleaned(record, boxes)
     return record
 
 
-def _check_pixel_boxes(record: Record, boxes: list[Box], stated: Size, known: frozenset[str] | None) -> None:
+def _read_label_file(record: Record, declared: Declared, known_names: frozenset[str] | None) -> list[Box]:
+    label_format = table.of_label_file(record.entry.label)
+    record.entry = record.entry._replace(format=label_format.name)
+    boxes = label_format.read(record, declared)
+    if not label_format.numbered:
+        _check_named_pixel_boxes(record, boxes, known_names)
+    if not boxes and record.usable:
+        record.note("empty_label")
+    return boxes
+
+
+def _check_named_pixel_boxes(record: Record, boxes: list[Box], known_names: frozenset[str] | None) -> None:
+    """The mistakes that any format with class names and pixel coordinates allows."""
     image = os.path.basename(record.entry.image)
-    if all(stated) and stated != record.size:
-        kind = "turned" if stated[::-1] == record.size else "size_mismatch"
-        sizes = f"it is {record.size[0]} x {record.size[1]}, and {record.entry.label} says {stated[0]} x {stated[1]}"
-        record.findings.append(Finding(kind, record.entry.image, 0, sizes))
-    if boxes and all(0 < box.x2 - box.x1 <= 1 and box.x2 <= 1.5 and box.y2 <= 1.5 for box in boxes):
-        raise InputError(
-            f"the boxes of {image} run from 0 to 1",
-            "This format counts in pixels: multiply by the image's size.",
-            line=boxes[0].line,
-        )
+    (width, height), (stated_width, stated_height) = record.size, record.stated_size
+    if stated_width and stated_height and record.stated_size != record.size:
+        kind = "turned" if (stated_height, stated_width) == record.size else "size_mismatch"
+        detail = f"it is {width} x {height}, and {record.entry.label} says {stated_width} x {stated_height}"
+        record.findings.append(Finding(kind, record.entry.image, detail=detail))
+    if boxes and all(map(_is_in_shares, boxes)):
+        remedy = "This format counts in pixels: multiply by the image's size."
+        raise InputError(f"the boxes of {image} run from 0 to 1", remedy, line=boxes[0].line)
     for box in boxes:
-        if known is not None and box.name not in known:
-            remedy = f"Add it to the names, or correct it. {suggest(box.name, sorted(known))}"
-            record.refuse(
-                InputError(f"the class '{box.name}' of {image} is not among the dataset's names", remedy), box.line
-            )
+        if known_names is not None and box.name not in known_names:
+            cause = f"the class '{box.name}' of {image} is not among the dataset's names"
+            remedy = f"Add it to the names, or correct it. {suggest(box.name, sorted(known_names))}"
+            record.refuse(InputError(cause, remedy), box.line)
 
 
-def _cleaned(record: Record, boxes: list[Box]) -> list[Kept]:
-    """Clip boxes, and drop the empty and the repeated. Hundredths of a pixel make all formats agree."""
+def _is_in_shares(box: Box) -> bool:
+    return 0 < box.x2 - box.x1 <= 1 and max(box.x2, box.y2) <= _LARGEST_SHARE
+
+
+def _cleaned(record: Record, boxes: list[Box], detail: str = "") -> list[KeptBox]:
+    """Clip boxes, and drop the empty and the repeated. `detail` names the image, where the label file does not."""
     width, height = record.size
-    image = os.path.basename(record.entry.image) if record.entry.id else ""
-    kept: dict[tuple[object, ...], Kept] = {}
+    slack = 1 / _STEPS_A_PIXEL
+    kept: dict[tuple[object, ...], KeptBox] = {}
     for name, x1, y1, x2, y2, flag, area, line in boxes:
         if x1 > x2 or y1 > y2:
-            (x1, x2), (y1, y2) = sorted((x1, x2)), sorted((y1, y2))
-            record.note("reversed", line, image)
-        outside = x1 < -0.01 or y1 < -0.01 or x2 > width + 0.01 or y2 > height + 0.01
-        if outside:
-            x1, y1, x2, y2 = (
-                min(max(value, 0), side) for value, side in zip((x1, y1, x2, y2), record.size * 2, strict=True)
-            )
-        x1, y1, x2, y2 = round(x1 * 100) / 100, round(y1 * 100) / 100, round(x2 * 100) / 100, round(y2 * 100) / 100
+            x1, x2 = sorted((x1, x2))
+            y1, y2 = sorted((y1, y2))
+            record.note("reversed", line, detail)
+        is_outside = x1 < -slack or y1 < -slack or x2 > width + slack or y2 > height + slack
+        if is_outside:
+            x1, x2 = _clip(x1, width), _clip(x2, width)
+            y1, y2 = _clip(y1, height), _clip(y2, height)
+        x1, y1, x2, y2 = _rounded(x1), _rounded(y1), _rounded(x2), _rounded(y2)
+
+        identity = name, x1, y1, x2, y2, flag
         if x2 <= x1 or y2 <= y1:
-            record.note("no_area", line, image)
-        elif (key := (name, x1, y1, x2, y2, flag)) in kept:
-            record.note("repeated", line, image)
+            record.note("no_area", line, detail)
+        elif identity in kept:
+            record.note("repeated", line, detail)
         else:
-            kept[key] = (*key, (x2 - x1) * (y2 - y1) if math.isnan(area) else area)
-            if outside:
-                record.note("clipped", line, image)
+            if math.isnan(area):
+                area = (x2 - x1) * (y2 - y1)
+            kept[identity] = (*identity, area)
+            if is_outside:
+                record.note("clipped", line, detail)
     return list(kept.values())
+
+
+def _clip(coordinate: float, side: int) -> float:
+    return min(max(coordinate, 0), side)
+
+
+def _rounded(coordinate: float) -> float:
+    return round(coordinate * _STEPS_A_PIXEL) / _STEPS_A_PIXEL

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from boxwright.utils.data.sources import demo, discover, download, paths
-from boxwright.utils.data.sources.formats import darknet
-from boxwright.utils.data.sources.record import MAX_CLASSES
+from boxwright.utils.data.sources import class_names, demo, discover, download, paths
+from boxwright.utils.data.sources.discover import SPLITS
+from boxwright.utils.data.sources.formats import darknet, table
+from boxwright.utils.data.sources.record import MAX_CLASSES, Declared
 from boxwright.utils.errors import InputError, blame
 from boxwright.utils.options.fields import checked
 from boxwright.utils.system import console, files, text
 
-SPLITS = ("train", "val", "test")
 DEMO = files.PACKAGE / "data" / "demo.yaml"
 
 _KEYS = ("path", *SPLITS, "names", "nc", "download", "other_layouts")
@@ -36,11 +36,16 @@ class DatasetSpec:
     names: tuple[str, ...] | None
     roots: tuple[Path, ...]  # where relative paths in its list files may start
 
+    @property
+    def declared(self) -> Declared:
+        return Declared(self.names)
+
 
 def find_dataset(data: str) -> Path:
     """The file or folder that describes a dataset."""
-    path = Path(os.path.abspath(files.find(data, "data")))
-    return discover.description(path) or path if path.is_dir() else path
+    path = paths.absolute(files.find(data, "data"))
+    description = discover.description(path) if path.is_dir() else None
+    return description or path
 
 
 def load_spec(data: str, needed: Sequence[str]) -> DatasetSpec:
@@ -48,24 +53,23 @@ def load_spec(data: str, needed: Sequence[str]) -> DatasetSpec:
     file = find_dataset(data)
     if file.is_dir():
         splits = discover.splits(file)
-        return DatasetSpec(file, splits, discover.names(file, splits), (file,))
+        return DatasetSpec(file, splits, class_names.discover(file, splits), (file,))
     content = _read(file)
     with blame(file):
         root = demo.generate() if file == DEMO else _root(content, file, needed)
-        roots = tuple(dict.fromkeys([root, file.parent]))
-        if file.parent == DEMO.parent:
-            roots = (root,)
-        splits = _splits(_layout(content, root, needed) or content, roots, needed)
-        return DatasetSpec(
-            file, splits, _names(content, roots) or discover.names(root, splits, _class_count(content)), roots
-        )
+        is_packaged = file.parent == DEMO.parent
+        roots = (root,) if is_packaged or root == file.parent else (root, file.parent)
+        layout = _layout(content, root, needed) or content
+        splits = _splits(layout, roots, needed)
+        names = _names(content, roots) or class_names.discover(root, splits, _class_count(content))
+    return DatasetSpec(file, splits, names, roots)
 
 
 def load_names(data: str) -> tuple[str, ...]:
     """The class names that a dataset or a names file gives, without a look at any image."""
     file = find_dataset(data)
     if file.is_dir():
-        names = discover.names(file, {})
+        names = class_names.discover(file, {})
     elif paths.suffix(file.name) in (".names", ".txt", ".labels"):
         names = darknet.read_names(file)
     else:
@@ -92,21 +96,28 @@ def _read(file: Path) -> text.Mapping:
             file,
             content.lines["kpt_shape"],
         )
-    for key in [key for key in content if key not in _KEYS]:
-        word = key.lower()
-        meant = [known for known, synonyms in _SYNONYMS.items() if word in synonyms] or difflib.get_close_matches(
-            word, _KEYS, 1, 0.8
-        )
-        if meant == ["names"] and str(content[key]).isdecimal():
-            meant = ["nc"]
-        elif meant == ["names"] and isinstance(content[key], str) and not content[key].endswith((".names", ".txt")):
-            continue  # the dataset's own name, or a folder of labels
-        if meant and meant[0] not in content:
-            console.notice(f"{file}:{content.lines[key]}: '{key}' is read as '{meant[0]}'.")
-            content[meant[0]], content.lines[meant[0]] = content[key], content.lines[key]
-    for key in [key for key, value in content.items() if value in text.EMPTY or value == []]:
-        del content[key]
+    for key in list(content):
+        meant = None if key in _KEYS else _meant_key(key, content[key])
+        if meant and meant not in content:
+            console.notice(f"{file}:{content.lines[key]}: '{key}' is read as '{meant}'.")
+            content.put(meant, content[key], content.lines[key])
+    for key, value in list(content.items()):
+        if value in text.EMPTY or value == []:
+            del content[key]
     return content
+
+
+def _meant_key(key: str, value: Any) -> str | None:
+    """The key of ours that another key stands for, or is a misspelling of."""
+    word = key.lower()
+    matches = [known for known, synonyms in _SYNONYMS.items() if word in synonyms]
+    matches = matches or difflib.get_close_matches(word, _KEYS, n=1, cutoff=0.8)
+    if matches == ["names"] and isinstance(value, str):
+        if value.isdecimal():
+            return "nc"
+        if not value.endswith((".names", ".txt")):
+            return None  # the dataset's own name, or a folder of labels
+    return matches[0] if matches else None
 
 
 def _paths(content: text.Mapping, key: str) -> list[str]:
@@ -127,7 +138,7 @@ def _layout(content: text.Mapping, root: Path, needed: Sequence[str]) -> text.Ma
     others = content.get("other_layouts", [])
     for layout in [content, *(other for other in others if isinstance(other, text.Mapping))]:
         written = [path for split in needed if split in layout for path in _paths(layout, split)]
-        if all(paths.locate(path, [root], or_here=False)[0] for path in written):
+        if all(paths.locate(path, [root], or_here=False) for path in written):
             return layout
     return None
 
@@ -136,17 +147,15 @@ def _root(content: text.Mapping, file: Path, needed: Sequence[str]) -> Path:
     """The folder that the splits are relative to. If there is none and the file lists archives, they are fetched."""
     written = _paths(content, "path")[0] if "path" in content else "."
     name = Path(written.replace("\\", "/")).name or file.stem
-    home, yolov5_home = download.datasets_folder() / name, Path.cwd().parent / "datasets" / name
-    if file.parent == DEMO.parent:
-        candidates = [(home, False), (yolov5_home, False)]
-    else:
-        candidates = [*paths.places(written, [file.parent, Path.cwd()]), (home, False), (file.parent, True)]
+    home = download.datasets_folder() / name
+    candidates = _root_candidates(written, file, home)
     archives = download.archives(content, needed)
     for root, moved in candidates:
         layout = _layout(content, root, needed) if os.path.isdir(root) else None
         # The annotations of a split may be there without its images, from a command that needed another split.
         lacking = layout is content and any(archive.split and not archive.is_in(root) for archive in archives)
-        if layout and not lacking and not (archives and download.unfinished(root)):
+        is_half_fetched = bool(archives) and download.unfinished(root)
+        if layout and not lacking and not is_half_fetched:
             if moved:
                 console.notice(f"{file}: the data is not in {written}, and is read from {root}.")
             return root
@@ -158,35 +167,52 @@ def _root(content: text.Mapping, file: Path, needed: Sequence[str]) -> Path:
             f"{file}:{content.lines['download']}: 'download' holds a script, which is never run. "
             "Fetch the data yourself."
         )
-    return next((root for root, moved in candidates if os.path.isdir(root) and not moved), candidates[0][0])
+    as_written = [place.path for place in candidates if not place.moved and os.path.isdir(place.path)]
+    return as_written[0] if as_written else candidates[0].path
+
+
+def _root_candidates(written: str, file: Path, home: Path) -> list[paths.Place]:
+    """Where the `path` of a yaml may be. `home` is where the dataset would be fetched to."""
+    if file.parent == DEMO.parent:
+        yolov5_home = Path.cwd().parent / "datasets" / home.name
+        return [paths.Place(home, moved=False), paths.Place(yolov5_home, moved=False)]
+    near = paths.places(written, [file.parent, Path.cwd()])
+    return [*near, paths.Place(home, moved=False), paths.Place(file.parent, moved=True)]
 
 
 def _splits(layout: text.Mapping, roots: Sequence[Path], needed: Sequence[str]) -> dict[str, tuple[Path, ...]]:
     splits = {}
-    for split in (split for split in SPLITS if split in layout):
-        sources = []
-        for written in _paths(layout, split):
-            source, moved = paths.locate(written, roots)
-            # Roboflow writes ../train for the train beside its yaml, and an older export may lie one folder up.
-            if written.startswith("../") and os.path.exists(beside := roots[0] / written[3:]):
-                source, moved = Path(os.path.abspath(beside)), True
-            if source is None and split in needed:
-                tried = "".join(f"\n  {place}" for place, _ in paths.places(written, roots))
-                raise InputError(
-                    f"the {split} split '{written}' was not found",
-                    f"Correct the path. These were tried:{tried}",
-                    line=layout.lines[split],
-                )
-            if source is not None:
-                if moved or ("\\" in written and os.sep != "\\"):
-                    console.notice(f"{split}: {written} is read as {source}.")
-                sources.append(discover.labelled_by(source))
-        if sources:
-            splits[split] = tuple(sources)
+    for split in SPLITS:
+        if split in layout and (sources := _sources(layout, split, roots, is_needed=split in needed)):
+            splits[split] = sources
     if "test" in needed and "test" not in splits and (twins := discover.test_twins(splits.get("val", ()))):
         console.notice(f"no test split is named, so {console.listing(twins)} is taken for it.")
         splits["test"] = twins
     return splits
+
+
+def _sources(layout: text.Mapping, split: str, roots: Sequence[Path], is_needed: bool) -> tuple[Path, ...]:
+    sources = []
+    for written in _paths(layout, split):
+        place = _locate_source(written, roots)
+        if place:
+            has_foreign_slashes = "\\" in written and os.sep != "\\"
+            if place.moved or has_foreign_slashes:
+                console.notice(f"{split}: {written} is read as {place.path}.")
+            sources.append(table.labelled_by(place.path))
+        elif is_needed:
+            tried = "".join(f"\n  {place.path}" for place in paths.places(written, roots))
+            remedy = f"Correct the path. These were tried:{tried}"
+            raise InputError(f"the {split} split '{written}' was not found", remedy, line=layout.lines[split])
+    return tuple(sources)
+
+
+def _locate_source(written: str, roots: Sequence[Path]) -> paths.Place | None:
+    # Roboflow writes ../train for the train beside its yaml, and an older export may lie one folder up.
+    beside = roots[0] / written.removeprefix("../")
+    if written.startswith("../") and os.path.exists(beside):
+        return paths.Place(paths.absolute(beside), moved=True)
+    return paths.locate(written, roots)
 
 
 def _class_count(content: text.Mapping) -> int | None:
@@ -202,10 +228,10 @@ def _names(content: text.Mapping, roots: Sequence[Path]) -> tuple[str, ...] | No
     names: Any = content["names"]
     with blame("", content.lines["names"]):
         if isinstance(names, str):
-            file, _ = paths.locate(names, roots)
-            if file is None:
+            place = paths.locate(names, roots)
+            if place is None:
                 raise InputError(f"names is neither a list nor a file: '{names}'", "Write it as [cat, dog].")
-            names = darknet.read_names(file)
+            names = darknet.read_names(place.path)
         elif isinstance(names, dict):
             if set(names) != set(map(str, range(len(names)))):
                 raise InputError(

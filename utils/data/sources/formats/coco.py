@@ -2,23 +2,31 @@
 
 import json
 import math
-from collections.abc import Iterator, Sequence
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from boxwright.utils.boxes import Array
 from boxwright.utils.data import cache
 from boxwright.utils.data.sources import paths
-from boxwright.utils.data.sources.record import BAD_LABEL, CROWD, REGULAR, Box, Entry, Finding
+from boxwright.utils.data.sources.formats.kinds import WholeSplitFormat
+from boxwright.utils.data.sources.record import BAD_LABEL, CROWD, REGULAR, Box, Entry, Finding, id_order
 from boxwright.utils.errors import InputError, blame
 from boxwright.utils.system import text
 
+Item = dict[str, Any]  # an image, a category or an annotation
+
 MAX_BYTES = 4_000_000_000
+_CACHE_VERSION = 2
 _USED_KEYS = frozenset(
     {"images", "annotations", "categories", "id", "file_name", "coco_url", "width", "height", "name", "supercategory"}
     | {"image_id", "category_id", "bbox", "area", "iscrowd"}
 )
+_BOX_COLUMNS = ("category", "x", "y", "width", "height", "flag", "area")
 _EXPORT = "Export the labels again, as COCO JSON."
 
 
@@ -27,143 +35,180 @@ class Annotations:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        entry = cache.folder() / "index" / f"coco-{cache.stamp([str(path)])}.bin"
-        with blame(path):
-            cache.obtain(entry, cache.holds_arrays, lambda: cache.write_arrays(entry, *_convert(_parse(path))))
-        meta, self.arrays = cache.map_arrays(entry)
-        self.categories: list[dict[str, Any]] = meta["categories"]  # id, name and is_parent, in the order of the ids
-        self.strays: list[str] = meta["strays"]
+        cached = cache.folder() / "index" / f"coco{_CACHE_VERSION}-{cache.stamp([str(path)])}.bin"
 
-    def entries(self, roots: Sequence[Path]) -> Iterator[Entry | Finding]:
-        locate = paths.ImageLocator([*self._image_folders(), *roots])
-        yield from (Finding("no_image", str(self.path), 0, stray) for stray in self.strays)
+        def build() -> None:
+            cache.write_arrays(cached, *_convert(_parse(path)))
+
+        with blame(path):
+            meta, self.arrays = cache.obtain_arrays(cached, build)
+        self.categories: list[Item] = meta["categories"]  # id, name and is_parent, in the order of the ids
+        self.strays: list[str] = meta["strays"]  # annotations of images that are not listed
+
+    def entries(self) -> Iterator[Entry | Finding]:
+        for stray in self.strays:
+            yield Finding("no_image", str(self.path), detail=stray)
         for position, line in enumerate(self.arrays["images"].tobytes().splitlines()):
             file_name, image_id, width, height, faults = json.loads(line)
-            yield from (Finding(BAD_LABEL, str(self.path), 0, f"{file_name}: {fault}. {_EXPORT}") for fault in faults)
+            for fault in faults:
+                yield Finding(BAD_LABEL, str(self.path), detail=f"{file_name}: {fault}. {_EXPORT}")
             if not faults:
-                start, end = self.arrays["starts"][position : position + 2]
-                rows = self.arrays["boxes"][start:end].tolist()
-                boxes = [
-                    Box(self.categories[int(c)]["name"], x, y, x + w, y + h, int(flag), area)
-                    for c, x, y, w, h, flag, area in rows
-                ]
-                yield Entry(locate(file_name)[0], str(self.path), boxes, (width, height), json.dumps(image_id))
+                yield Entry(
+                    file_name, boxes=self._boxes(position), stated_size=(width, height), id=json.dumps(image_id)
+                )
 
-    def _image_folders(self) -> list[Path]:
-        """Where the official layout, YOLOv5's, CVAT's and Roboflow's keep the images of this file."""
-        split = self.path.stem.removeprefix("instances_")
-        bases = self.path.parent, self.path.parent.parent
-        return [
-            base / inner
-            for inner in (split, f"images/{split}", f"{split}/images", "", "images", "data")
-            for base in bases
-        ]
+    def _boxes(self, position: int) -> list[Box]:
+        start, end = self.arrays["starts"][position : position + 2]
+        boxes = []
+        for category, x, y, width, height, flag, area in self.arrays["boxes"][start:end].tolist():
+            name = self.categories[int(category)]["name"]
+            boxes.append(Box(name, x, y, x + width, y + height, int(flag), area))
+        return boxes
 
 
-def _parse(path: Path) -> dict[str, Any]:
+def read(path: Path) -> Iterator[Entry | Finding]:
+    return Annotations(path).entries()
+
+
+def categories(path: Path) -> dict[str, Any]:
+    """The id of each class. Roboflow adds a parent of all categories, which has no boxes and is no class."""
+    return {category["name"]: category["id"] for category in Annotations(path).categories if not category["is_parent"]}
+
+
+def files_for(folder: Path) -> list[Path]:
+    """Where Roboflow, the official layout and CVAT keep the annotations of a folder of images."""
+    official_name = Path("annotations", f"instances_{folder.name}.json")
+    files = [folder / "_annotations.coco.json", folder.parent / official_name]
+    has_label_files = any(os.path.isdir(twin) for twin in paths.twin_label_folders(folder))
+    if not has_label_files:
+        files.append(folder.parent.parent / official_name)
+    return files
+
+
+def _parse(path: Path) -> dict[str, list[Item]]:
     try:
         content = json.loads(text.read_bytes(path, MAX_BYTES), object_hook=_slim)
     except (ValueError, RecursionError) as error:
-        raise InputError(
-            f"not valid JSON: {getattr(error, 'msg', error)}", _EXPORT, line=getattr(error, "lineno", 0)
-        ) from None
+        cause = f"not valid JSON: {getattr(error, 'msg', error)}"
+        raise InputError(cause, _EXPORT, line=getattr(error, "lineno", 0)) from None
+    if not isinstance(content, dict):
+        raise InputError("it has no list of 'images'", _EXPORT)
+    content.setdefault("annotations", [])
     for key in ("images", "categories", "annotations"):
-        items = content.get(key, [] if key == "annotations" else None) if isinstance(content, dict) else None
+        items = content.get(key)
         if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
             raise InputError(f"it has no list of '{key}'", _EXPORT)
-    return dict(content)
+    return content
 
 
-def _slim(item: dict[str, Any]) -> dict[str, Any]:
+def _slim(item: Item) -> Item:
     """Drop outlines as they are parsed: they are nine tenths of a file, and several times that as Python objects."""
     if "image_id" in item and not item.get("bbox"):
-        try:
-            xs, ys = ([value for outline in item["segmentation"] for value in outline[axis::2]] for axis in (0, 1))
-            item["bbox"] = [min(xs), min(ys), max(xs) - min(xs), max(ys) - min(ys)]
-        except (KeyError, TypeError, ValueError):
-            item["bbox"] = None
+        item["bbox"] = _box_around_outlines(item)
     for key in ("id", "image_id", "category_id"):
         if isinstance(item.get(key), float) and item[key].is_integer():  # as data frames export them
             item[key] = int(item[key])
     return {key: value for key, value in item.items() if key in _USED_KEYS}
 
 
-def _convert(content: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The categories, a line of JSON an image, and the boxes as rows of (category, x, y, w, h, flag, area)."""
+def _box_around_outlines(annotation: Item) -> list[float] | None:
+    try:
+        xs = [x for outline in annotation["segmentation"] for x in outline[0::2]]
+        ys = [y for outline in annotation["segmentation"] for y in outline[1::2]]
+        return [min(xs), min(ys), max(xs) - min(xs), max(ys) - min(ys)]
+    except (KeyError, TypeError, ValueError):
+        return None
+
+
+def _convert(content: dict[str, list[Item]]) -> tuple[dict[str, Any], dict[str, Array]]:
+    """What the cache keeps: the categories, a line of JSON an image, and the boxes, grouped by image."""
+    images, categories, annotations = _sorted_images(content), _sorted_categories(content), content["annotations"]
+    image_positions = {str(image["id"]): position for position, image in enumerate(images)}
+    category_positions = {str(category["id"]): position for position, category in enumerate(categories)}
+
+    no_image = len(images)  # sorts behind every image
+    rows = np.zeros((len(annotations), len(_BOX_COLUMNS)))
+    owners = np.full(len(annotations), no_image)
+    faults: dict[int, list[str]] = defaultdict(list)
+    strays = []
+    for number, annotation in enumerate(annotations):
+        title = f"annotation {annotation.get('id', number)}"
+        owner = image_positions.get(str(annotation.get("image_id")))
+        if owner is None:
+            strays.append(f"{title} names image {annotation.get('image_id')}, which is not listed")
+            continue
+        try:
+            rows[number] = _box_row(annotation, category_positions)
+            owners[number] = owner
+        except InputError as error:
+            faults[owner].append(f"{title} {error.cause}")
+
+    lines = []
+    for position, image in enumerate(images):
+        width, height = _side(image.get("width")), _side(image.get("height"))
+        lines.append(json.dumps([image["file_name"], image["id"], width, height, faults.get(position, [])]))
+    used_categories = set(rows[owners != no_image, _BOX_COLUMNS.index("category")].tolist())
+    by_image = np.argsort(owners, kind="stable")
+    arrays = {
+        "images": np.frombuffer("\n".join(lines).encode(), np.uint8),
+        "boxes": rows[by_image],
+        "starts": np.searchsorted(owners[by_image], np.arange(len(images) + 1)),
+    }
+    return {"categories": _describe(categories, used_categories), "strays": strays}, arrays
+
+
+def _box_row(annotation: Item, category_positions: dict[str, int]) -> tuple[float, ...]:
+    """An annotation as `_BOX_COLUMNS`."""
+    category = category_positions.get(str(annotation.get("category_id")))
+    if category is None:
+        raise InputError(f"names category {annotation.get('category_id')}, which is not listed")
+    box = [_number(value) for value in annotation["bbox"]] if isinstance(annotation.get("bbox"), list) else []
+    if len(box) != 4 or not math.isfinite(sum(box)):
+        raise InputError("has no bbox of four numbers")
+    flag = CROWD if _number(annotation.get("iscrowd")) > 0 else REGULAR
+    area = _number(annotation.get("area"))
+    return category, *box, flag, area if area > 0 else math.nan
+
+
+def _sorted_images(content: dict[str, list[Item]]) -> list[Item]:
     for image in content["images"]:
         image.setdefault("file_name", image.get("coco_url"))
-    images = sorted(_identified(content["images"], "file_name", "image"), key=lambda image: image["file_name"])
-    categories = sorted(
-        _identified(content["categories"], "name", "category"),
-        key=lambda item: id_order(int(item["id"]) if str(item["id"]).isdecimal() else item["id"]),
-    )
-    image_at, category_at = ({str(item["id"]): at for at, item in enumerate(items)} for items in (images, categories))
-    annotations = content.get("annotations", [])
-    rows, owners = np.zeros((len(annotations), 7)), np.full(len(annotations), len(images))
-    faults: dict[int, list[str]] = {}
-    strays = []
-    for at, item in enumerate(annotations):
-        label = f"annotation {item.get('id', at)}"
-        if (owner := image_at.get(str(item.get("image_id")))) is None:
-            strays.append(f"{label} names image {item.get('image_id')}, which is not listed")
-        elif (category := category_at.get(str(item.get("category_id")))) is None:
-            faults.setdefault(owner, []).append(
-                f"{label} names category {item.get('category_id')}, which is not listed"
-            )
-        elif (
-            not isinstance(item["bbox"], list)
-            or len(box := list(map(_number, item["bbox"]))) != 4
-            or not math.isfinite(sum(box))
-        ):
-            faults.setdefault(owner, []).append(f"{label} has no bbox of four numbers")
-        else:
-            area, flag = _number(item.get("area")), CROWD if _number(item.get("iscrowd")) > 0 else REGULAR
-            rows[at], owners[at] = (category, *box, flag, area if area > 0 else math.nan), owner
-
-    order = np.argsort(owners, kind="stable")
-    lines = (
-        json.dumps(
-            [image["file_name"], image["id"], _side(image.get("width")), _side(image.get("height")), faults.get(at, [])]
-        )
-        for at, image in enumerate(images)
-    )
-    used = set(rows[owners < len(images), 0].tolist())
-    described = [
-        {
-            "id": item["id"],
-            "name": text.normal(item["name"]),
-            "is_parent": at not in used and _has_children(item, categories),
-        }
-        for at, item in enumerate(categories)
-    ]
-    return {"categories": described, "strays": strays}, {
-        "images": np.frombuffer("\n".join(lines).encode(), np.uint8),
-        "boxes": rows[order],
-        "starts": np.searchsorted(owners[order], np.arange(len(images) + 1)),
-    }
+    _check_identities(content["images"], "image", "file_name")
+    return sorted(content["images"], key=lambda image: image["file_name"])
 
 
-def id_order(identifier: int | float | str) -> tuple[bool, int | float | str]:
-    """A sort key for ids, which may be numbers or text."""
-    return isinstance(identifier, str), identifier
+def _sorted_categories(content: dict[str, list[Item]]) -> list[Item]:
+    def by_id(category: Item) -> tuple[bool, int | str]:
+        identifier = category["id"]
+        return id_order(int(identifier) if str(identifier).isdecimal() else identifier)
+
+    _check_identities(content["categories"], "category", "name")
+    return sorted(content["categories"], key=by_id)
 
 
-def _identified(items: list[dict[str, Any]], text_key: str, what: str) -> list[dict[str, Any]]:
+def _check_identities(items: list[Item], what: str, name_key: str) -> None:
+    """Each item needs an id of its own, and a name, which is made plain text."""
     seen = set()
-    for at, item in enumerate(items):
-        if not isinstance(item.get("id"), int | str) or not isinstance(item.get(text_key), str | int):
-            raise InputError(f"{what} number {at + 1} lacks its 'id' or its '{text_key}'", _EXPORT)
+    for number, item in enumerate(items, 1):
+        if not isinstance(item.get("id"), int | str) or not isinstance(item.get(name_key), str | int):
+            raise InputError(f"{what} number {number} lacks its 'id' or its '{name_key}'", _EXPORT)
         if str(item["id"]) in seen:
-            raise InputError(
-                f"the {what} id {item['id']} is used twice", "Give each its own id: merged files often repeat them."
-            )
+            remedy = "Give each its own id: merged files often repeat them."
+            raise InputError(f"the {what} id {item['id']} is used twice", remedy)
         seen.add(str(item["id"]))
-        item[text_key] = str(item[text_key]).strip().replace("\0", "")
-    return items
+        item[name_key] = str(item[name_key]).strip().replace("\0", "")
 
 
-def _has_children(category: dict[str, Any], categories: list[dict[str, Any]]) -> bool:
-    return any(other is not category and other.get("supercategory") == category["name"] for other in categories)
+def _describe(categories: list[Item], used: set[float]) -> list[Item]:
+    """Each category's id and name, and whether it is only the parent of others."""
+    mentions = Counter(str(category.get("supercategory")) for category in categories if category.get("supercategory"))
+    described = []
+    for position, category in enumerate(categories):
+        name = category["name"]
+        own_mentions = 1 if category.get("supercategory") == name else 0
+        is_parent = position not in used and mentions[name] > own_mentions
+        described.append({"id": category["id"], "name": text.normal(name), "is_parent": is_parent})
+    return described
 
 
 def _number(value: Any) -> float:
@@ -174,4 +219,17 @@ def _number(value: Any) -> float:
 
 
 def _side(value: Any) -> int:
-    return round(_number(value)) if math.isfinite(_number(value)) else 0
+    """A stated width or height, or 0 if there is none."""
+    side = _number(value)
+    return round(side) if math.isfinite(side) else 0
+
+
+FORMAT = WholeSplitFormat(
+    "COCO",
+    ".json",
+    read,
+    signature=rb'"images"\s*:\s*\[|"category_id"|"file_name"',
+    ignored_prefixes=("captions_", "person_keypoints_", "stuff_", "panoptic_", "image_info_"),
+    categories=categories,
+    files_for=files_for,
+)

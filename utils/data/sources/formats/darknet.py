@@ -17,11 +17,11 @@ def read_data(path: Path) -> text.Mapping:
         written, equals, value = (part.strip() for part in line.partition("="))
         if not equals:
             raise InputError(f"'{line[:60]}' has no '='", "Write 'key = value'.", path, number)
-        if (key := _KEYS.get(written.lower(), written)) in content:
-            raise InputError(
-                f"'{written}' is already set on line {content.lines[key]}", "Keep one of them.", path, number
-            )
-        content[key], content.lines[key] = value, number
+        key = _KEYS.get(written.lower(), written)
+        if key in content:
+            cause = f"'{written}' is already set on line {content.lines[key]}"
+            raise InputError(cause, "Keep one of them.", path, number)
+        content.put(key, value, number)
     return content
 
 

@@ -5,32 +5,40 @@ from typing import NoReturn
 from xml.etree import ElementTree
 from xml.parsers import expat
 
-from boxwright.utils.data.sources.record import DIFFICULT, MAX_LABEL_BYTES, REGULAR, Box, Record
+from boxwright.utils.data.sources.formats.kinds import PerImageFormat
+from boxwright.utils.data.sources.record import DIFFICULT, MAX_LABEL_BYTES, REGULAR, Box, Declared, Record
 from boxwright.utils.errors import InputError
-from boxwright.utils.images import Size
 from boxwright.utils.system import text
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
 
-def read(record: Record) -> tuple[list[Box], Size]:
-    """The boxes of a record's XML file, and the image size that it states. Every bad object is noted on the record."""
+def read(record: Record, declared: Declared) -> list[Box]:
+    """The boxes of a record's XML file. The image size that it states, and each bad object, go on the record."""
     root = _parse(record.entry.label)
     if root.tag != "annotation":
         raise InputError(f"<{root.tag}> is not Pascal VOC's <annotation>", "Export the labels as Pascal VOC.", line=1)
+    width, height = _number(root, "size/width"), _number(root, "size/height")
+    if math.isfinite(width + height):
+        record.stated_size = round(width), round(height)
     boxes = []
     for element in root.iter("object"):
-        line = int(element.attrib["line"])
-        name = text.normal(element.findtext("name", "").strip())
-        x1, y1, x2, y2 = corners = [_number(element, f"bndbox/{tag}") for tag in _CORNERS]
-        if name and math.isfinite(sum(corners)):
-            difficult = element.findtext("difficult", "").strip().lower() in ("1", "true")
-            boxes.append(Box(name, x1, y1, x2, y2, DIFFICULT if difficult else REGULAR, line=line))
-        else:
-            cause = f"an <object> needs a <name> and a <bndbox> with numbers in {', '.join(_CORNERS)}"
-            record.refuse(InputError(cause, "Complete or remove it."), line)
-    width, height = _number(root, "size/width"), _number(root, "size/height")
-    return boxes, (round(width), round(height)) if math.isfinite(width + height) else (0, 0)
+        try:
+            boxes.append(_box(element))
+        except InputError as error:
+            record.refuse(error)
+    return boxes
+
+
+def _box(element: ElementTree.Element) -> Box:
+    line = int(element.attrib["line"])
+    name = text.normal(element.findtext("name", "").strip())
+    x1, y1, x2, y2 = (_number(element, f"bndbox/{tag}") for tag in _CORNERS)
+    if not name or not math.isfinite(x1 + y1 + x2 + y2):
+        cause = f"an <object> needs a <name> and a <bndbox> with numbers in {', '.join(_CORNERS)}"
+        raise InputError(cause, "Complete or remove it.", line=line)
+    is_difficult = element.findtext("difficult", "").strip().lower() in ("1", "true")
+    return Box(name, x1, y1, x2, y2, DIFFICULT if is_difficult else REGULAR, line=line)
 
 
 def _number(element: ElementTree.Element, path: str) -> float:
@@ -58,3 +66,6 @@ def _parse(path: str) -> ElementTree.Element:
             f"not valid XML: {error}", "Export it again, as UTF-8.", line=getattr(error, "lineno", 1)
         ) from None
     return builder.close()
+
+
+FORMAT = PerImageFormat("Pascal VOC", ".xml", read)

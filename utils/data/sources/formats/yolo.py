@@ -4,7 +4,8 @@ import math
 import re
 from collections.abc import Sequence
 
-from boxwright.utils.data.sources.record import MAX_CLASSES, MAX_LABEL_BYTES, Box, Record
+from boxwright.utils.data.sources.formats.kinds import PerImageFormat
+from boxwright.utils.data.sources.record import MAX_CLASSES, MAX_LABEL_BYTES, Box, Declared, Record
 from boxwright.utils.errors import InputError
 from boxwright.utils.system import text
 
@@ -13,35 +14,38 @@ _FURTHEST = 1.5
 _ROW = "Write 'class cx cy width height'."
 
 
-def read(record: Record, names: Sequence[str] | None) -> list[Box]:
+def read(record: Record, declared: Declared) -> list[Box]:
     """The boxes of a record's label file. Every bad row is noted on the record."""
+    lines = text.read_lines(record.entry.label, MAX_LABEL_BYTES)
+    rows = [(number, line) for number, line in lines if not line.startswith("#")]
     boxes = []
-    for number, line in text.read_lines(record.entry.label, MAX_LABEL_BYTES):
+    for number, line in rows:
         try:
-            if not line.startswith("#"):
-                boxes.append(_box(record, number, line, names))
+            boxes.append(_box(record, number, line, declared))
         except InputError as error:
             record.refuse(error, number)
     return boxes
 
 
-def _box(record: Record, number: int, line: str, names: Sequence[str] | None) -> Box:
+def _box(record: Record, number: int, line: str, declared: Declared) -> Box:
     words = line.split()
     if "," in line or ";" in line:
         words = _split_with_commas(line)
         record.note_once("commas", number)
     try:
-        index, *values = map(float, words)
-        name = _class_name(index, words[0], names)
+        class_number, *values = map(float, words)
+        name = _class_name(class_number, words[0], declared.names)
     except ValueError:
         name = text.normal(" ".join(words[:-4]))
-        if name not in (names or ()) or not all(map(_is_number, words[-4:])):
+        if name not in (declared.names or ()) or not all(map(_is_number, words[-4:])):
             raise InputError(f"'{line[:60]}' is not a class's number or name followed by numbers", _ROW) from None
         values = list(map(float, words[-4:]))
         record.note_once("class_names", number)
+
     if len(values) == 6 and words[-1] == "1" and "." in words[-2]:
         raise InputError("this is either a triangle, or a box with a confidence and a track id", _ROW)
-    if len(values) == 5 and (0 <= values[4] <= 1 or words[-1].isdecimal()):
+    ends_in_confidence_or_track = len(values) == 5 and (0 <= values[4] <= 1 or words[-1].isdecimal())
+    if ends_in_confidence_or_track:
         values.pop()
         record.note_once("confidence", number)
     x1, y1, x2, y2 = _corners(values)
@@ -102,3 +106,6 @@ def _is_number(word: str) -> bool:
     except ValueError:
         return False
     return True
+
+
+FORMAT = PerImageFormat("YOLO", ".txt", read, numbered=True)
