@@ -1,6 +1,5 @@
 """Find objects in images, videos and streams: source, then predictor, then outputs."""
 
-import dataclasses
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,13 +10,14 @@ from boxwright.models.inference.predictor import Predictor
 from boxwright.models.inference.suppression import Suppression
 from boxwright.utils.data.sources.spec import load_names
 from boxwright.utils.errors import InputError, suggest
-from boxwright.utils.media.outputs import Outputs
+from boxwright.utils.media import window
+from boxwright.utils.media.outputs import Outputs, OutputSettings
 from boxwright.utils.media.reader import Reader
 from boxwright.utils.media.sources import find_sources
 from boxwright.utils.options import cli
 from boxwright.utils.options.detect import DetectOptions
 from boxwright.utils.options.fields import parse
-from boxwright.utils.system import console, hardware, processes
+from boxwright.utils.system import console, files, hardware, processes
 from boxwright.utils.system.processes import Stop
 
 
@@ -33,9 +33,7 @@ def class_numbers(words: Sequence[str], names: Sequence[str]) -> tuple[int, ...]
 
 
 def open_predictor(config: DetectOptions) -> Predictor:
-    suppression = Suppression(config.conf_thres, config.iou_thres, config.max_det, agnostic=config.agnostic_nms)
     predictor = loading.open_predictor(config, config.augment)
-    predictor.suppression = suppression
     if config.data:
         names = load_names(config.data)
         if len(names) != len(predictor.names):
@@ -45,38 +43,69 @@ def open_predictor(config: DetectOptions) -> Predictor:
                 config.data,
             )
         predictor.names = names
-    if config.classes:
-        predictor.suppression = dataclasses.replace(suppression, classes=class_numbers(config.classes, predictor.names))
+    predictor.suppression = Suppression(
+        confidence=config.conf_thres,
+        iou=config.iou_thres,
+        max_detections=config.max_det,
+        agnostic=config.agnostic_nms,
+        classes=class_numbers(config.classes, predictor.names) if config.classes else None,
+    )
     return predictor
+
+
+def output_settings(config: DetectOptions) -> OutputSettings:
+    return OutputSettings(
+        pictures=not config.nosave,
+        labels=config.save_txt,
+        crops=config.save_crop,
+        csv=config.save_csv,
+        window=config.view_img,
+        label_confidences=config.save_conf,
+        label_corners=config.save_format == 1,
+        line_thickness=config.line_thickness,
+        draw_names=not config.hide_labels,
+        draw_confidences=not config.hide_conf,
+    )
+
+
+def detect_all(predictor: Predictor, reader: Reader, outputs: Outputs, stop: Stop) -> None:
+    """Reading and writing have threads of their own, so the model waits for neither."""
+
+    def should_stop() -> bool:
+        return bool(stop.reason()) or outputs.closed
+
+    with stop.listening(), outputs, reader:
+        for frames in reader.batches(should_stop):
+            detections = predictor.detect([frame.image for frame in frames])
+            for frame, found in zip(frames, detections, strict=True):
+                outputs.add(frame, found)
 
 
 def run(**options: Any) -> Path:
     """Detect. The options are the flags' names. Returns the folder of the outputs."""
     config = DetectOptions(**parse(DetectOptions, options))
     sources = find_sources(config.source, skip=Path(config.project))
-    stop, started = Stop(), time.perf_counter()
+    if config.view_img:
+        window.require_display()
+    stop = Stop()
+    started = time.perf_counter()
+
     with hardware.configured(hardware.select_device(config.device), hardware.cpu_count()):
         predictor = open_predictor(config)
-        # Reading and writing have threads of their own, so the model waits for neither.
-        with (
-            stop.listening(),
-            Outputs(config, sources, predictor.names) as outputs,
-            Reader(sources, config.vid_stride) as reader,
-        ):
-            for frames in reader.batches(lambda: bool(stop.reason()) or outputs.closed):
-                for frame, found in zip(frames, predictor.detect([frame.image for frame in frames]), strict=True):
-                    outputs.add(frame, found)
+        folder = files.output_folder(config.project, config.name, config.exist_ok)
+        outputs = Outputs(folder, output_settings(config), sources, predictor.names)
+        detect_all(predictor, Reader(sources, config.vid_stride), outputs, stop)
+
     if stop.reason():
-        raise processes.interrupted(stop.reason(), f"What was found so far is in {outputs.folder}.")
+        raise processes.interrupted(stop.reason(), f"What was found so far is in {folder}.")
     if not outputs.frame_count:
-        raise InputError(
-            "nothing in it could be read",
-            "Check the files that are named above.",
-            sources[0].title if len(sources) == 1 else config.source,
-        )
-    counts = f"{console.count(outputs.detection_count, 'object')} in {console.count(outputs.frame_count, 'image')}"
-    console.say(f"{counts}, in {time.perf_counter() - started:.1f} s. The results are in {outputs.folder}.")
-    return outputs.folder
+        title = sources[0].title if len(sources) == 1 else config.source
+        raise InputError("nothing in it could be read", "Check the files that are named above.", title)
+    seconds = time.perf_counter() - started
+    objects = console.count(outputs.detection_count, "object")
+    images = console.count(outputs.frame_count, "image")
+    console.say(f"{objects} in {images}, in {seconds:.1f} s. The results are in {folder}.")
+    return folder
 
 
 def main() -> None:

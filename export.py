@@ -3,12 +3,13 @@
 import copy
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from boxwright.models.foreign import onnx_file
-from boxwright.models.foreign.onnx_file import Deployed
+from boxwright.models.foreign.onnx_file import Deployed, OnnxNetwork
 from boxwright.models.weights import read_weights
 from boxwright.utils.errors import Failure
 from boxwright.utils.images import fit_to_stride
@@ -16,26 +17,59 @@ from boxwright.utils.options import cli
 from boxwright.utils.options.export import ExportOptions
 from boxwright.utils.options.fields import parse
 from boxwright.utils.plugin import load_plugin
-from boxwright.utils.system import console, hardware
+from boxwright.utils.system import console, files, hardware
 
-# The largest difference allowed in a box, in pixels, and in a score, by whether the file is fp16.
-TOLERANCES = {False: (0.05, 1e-3), True: (8.0, 0.05)}
+Shape = tuple[int, int, int, int]  # batch, channels, height, width
 
 
-def check(path: Path, deployed: Deployed, shapes: list[tuple[int, ...]], half: bool) -> str:
-    """Compare the file's output with the fp32 model's, on inputs of these shapes. Returns how far they differ."""
-    network, worst = onnx_file.OnnxNetwork(path, torch.device("cpu")), torch.zeros(2)
+class Difference(NamedTuple):
+    """The largest differences between two outputs."""
+
+    boxes: float  # in pixels
+    scores: float
+
+    def is_within(self, tolerance: "Difference") -> bool:
+        return self.boxes <= tolerance.boxes and self.scores <= tolerance.scores
+
+    def __str__(self) -> str:
+        return f"{self.boxes:.2g} px in boxes and {self.scores:.2g} in scores"
+
+
+FP32_TOLERANCE = Difference(boxes=0.05, scores=1e-3)
+FP16_TOLERANCE = Difference(boxes=8.0, scores=0.05)
+
+
+def compare(network: OnnxNetwork, deployed: Deployed, shapes: list[Shape]) -> Difference:
+    """How far the file's output is from the fp32 model's, on random inputs of these shapes."""
+    gaps: list[Tensor] = []
     for shape in shapes:
         images = torch.rand(shape, generator=torch.Generator().manual_seed(0))
         expected, actual = deployed(images), network.run(images)
         if expected.shape != actual.shape:
             raise Failure(f"the exported file gives {list(actual.shape)}, and the model {list(expected.shape)}.")
-        gaps = (expected - actual).abs().transpose(1, 2 if deployed.layout == "yolov8" else 1)
-        worst = worst.maximum(torch.stack([gaps[..., :4].max(), gaps[..., 4:].max()]))
-    difference = f"{worst[0]:.2g} px in boxes and {worst[1]:.2g} in scores"
-    if not (worst <= torch.tensor(TOLERANCES[half])).all():
+        gap = onnx_file.as_rows((expected - actual).abs(), deployed.layout)
+        gaps.append(gap.flatten(0, 1))
+    rows = torch.cat(gaps).detach()
+    return Difference(boxes=float(rows[:, :4].max()), scores=float(rows[:, 4:].max()))
+
+
+def check(network: OnnxNetwork, deployed: Deployed, shape: Shape, config: ExportOptions) -> Difference:
+    """Refuse a file that disagrees with the model. A dynamic one must also agree at another batch and size."""
+    shapes = [shape]
+    if config.dynamic:
+        batch, channels, height, width = shape
+        stride = deployed.model.stride
+        shapes.append((batch + 1, channels, height + stride, width + 2 * stride))
+    difference = compare(network, deployed, shapes)
+    if not difference.is_within(FP16_TOLERANCE if config.half else FP32_TOLERANCE):
         raise Failure(f"the exported file differs from the model by {difference}. Try another --opset, or no --half.")
     return difference
+
+
+def destination(weights: str) -> Path:
+    """Beside the weights or, if their folder is read-only, in the current one."""
+    path = Path(weights).expanduser().with_suffix(".onnx")
+    return path if os.access(path.parent, os.W_OK) else Path(path.name)
 
 
 def run(**options: Any) -> Path:
@@ -43,34 +77,28 @@ def run(**options: Any) -> Path:
     config = ExportOptions(**parse(ExportOptions, options))
     device = hardware.select_device(config.device or "cpu")
     model = read_weights(config.weights, config.cfg, load_plugin(config.plugin)).fused()
-    sides = [fit_to_stride(side, model.stride) for side in config.imgsz or [model.image_size]]
-    shape = (config.batch_size, 3, sides[0], sides[-1])
-    deployed = onnx_file.Deployed(model, config.layout or model.head.export_layout).eval()
+    path = destination(config.weights)
 
-    path = Path(config.weights).expanduser().with_suffix(".onnx")
-    if not os.access(path.parent, os.W_OK):
-        path = Path(path.name)
-    # Only a file that has passed the check gets the name, and may replace an earlier export.
-    draft = path.with_name(f".{path.name}.draft")
-    try:
-        example = torch.zeros(shape, device=device, dtype=torch.float16 if config.half else torch.float32)
-        onnx_file.write(draft, copy.deepcopy(deployed).to(example), example, config.opset, config.dynamic)
-        other = (
-            [(config.batch_size + 1, 3, sides[0] + model.stride, sides[-1] + 2 * model.stride)]
-            if config.dynamic
-            else []
-        )
-        difference = check(draft, deployed, [shape, *other], config.half)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    sides = [fit_to_stride(side, model.stride) for side in config.imgsz or [model.image_size]]
+    height, width = sides[0], sides[-1]
+    shape = (config.batch_size, 3, height, width)
+    example = torch.zeros(shape, device=device, dtype=torch.float16 if config.half else torch.float32)
+    deployed = Deployed(model, config.layout or model.head.export_layout).eval()
+    content = onnx_file.serialize(copy.deepcopy(deployed).to(example), example, config.opset, config.dynamic)
+
+    # Only a file that has passed the check is written, and may replace an earlier export.
+    difference = check(OnnxNetwork(path, torch.device("cpu"), content), deployed, shape, config)
+    with files.atomic(path) as file:
+        file.write(content)
+
+    input_shape = f"any shape like {list(shape)}" if config.dynamic else list(shape)
     console.say(
-        f"Input {onnx_file.INPUT}: {'any shape like ' * config.dynamic}{list(shape)}, RGB from 0 to 1. "
+        f"Input {onnx_file.INPUT}: {input_shape}, RGB from 0 to 1. "
         f"Output {onnx_file.OUTPUT}: the {deployed.layout} layout."
     )
     console.say(f"onnxruntime agrees with the model to {difference}.")
     console.say(
-        f"The file is {path} ({console.size(path.stat().st_size)}). Check its mAP with: "
+        f"The file is {path} ({console.size(len(content))}). Check its mAP with: "
         f"{console.command('val')} --weights {console.quote(path)}"
     )
     return path

@@ -21,7 +21,7 @@ from boxwright.models.inference.predictor import Predictor
 from boxwright.models.weights import read_spec
 from boxwright.utils import boxes, images
 from boxwright.utils.errors import InputError
-from boxwright.utils.media import reader
+from boxwright.utils.media import video
 from boxwright.utils.options.model import ModelOptions
 from boxwright.utils.training.checkpoint import load, save
 
@@ -75,6 +75,7 @@ def test_saved_labels_open_as_a_dataset_and_agree_with_the_csv(weights, photo):
     )
     folder = Path("runs/detect/exp")
     assert "in 24 images" in output and len(list(folder.glob("*.jpg"))) == 24
+    assert {len(line.split()) for file in folder.glob("labels/train*") for line in file.read_text().splitlines()} == {6}
     shutil.copytree(folder / "labels", "set/labels")
     dataset, table = layouts.load("set"), rows(folder / "predictions.csv")
     index = dataset.splits["train"].index
@@ -99,9 +100,8 @@ def test_filters_and_formats(weights, photo):
         and len(labels(max_det=1)) == 1
     )
     np.testing.assert_allclose(boxes.to_centres(labels(save_format=1)[:, 1:]), everything[:, 1:], atol=1e-5)
-    assert (
-        len(labels(agnostic_nms=True, iou=0)) <= len(everything) < len(labels(iou=1)) < len(labels(iou=1, augment=True))
-    )
+    assert len(labels(agnostic_nms=True, iou=0)) < len(labels(iou=0))
+    assert len(everything) < len(labels(iou=1)) < len(labels(iou=1, augment=True))
     assert listed("runs/detect/exp") == ["labels/classes.txt", f"labels/{photo.stem}.txt"]
     looks = [{}, {"hide_labels": True}, {"hide_conf": True}, {"line_thickness": 4}]
     assert (
@@ -139,7 +139,8 @@ def test_no_two_inputs_share_an_output_and_a_rerun_replaces(weights, photo):
         "save_crop": True,
         "exist_ok": True,
     }
-    detect.run(**options, conf=0.02)
+    first = listed(detect.run(**options, conf=0.02))
+    assert "labels/v_2.txt" in first and any(name.startswith("crops/") for name in first)
     folder = detect.run(**options, conf=1, vid_stride=2)
     labels = ["a/1.jpg", "a/1.png", "b/1", "classes.jpg", "classes", "v_1.jpg", "v_1"]
     assert listed(folder) == sorted(
@@ -196,13 +197,13 @@ def test_an_output_video_lasts_as_long_as_its_input(weights, photo, monkeypatch,
             self.isOpened = capture.isOpened
             self.get = lambda key: 0 if key == cv2.CAP_PROP_FPS else capture.get(key)
 
-    original = reader._open
-    monkeypatch.setattr(reader, "_open", original if stated else lambda source: Unstated(original(source)))
+    original = video.open_capture
+    monkeypatch.setattr(video, "open_capture", original if stated else lambda source: Unstated(original(source)))
     put_video("in.avi", photo, rate)
     folder = detect.run(weights=weights, source="in.avi", vid_stride=stride, save_txt=True)
     written = cv2.VideoCapture(str(folder / "in.mp4"))
     assert written.get(cv2.CAP_PROP_FRAME_COUNT) / written.get(cv2.CAP_PROP_FPS) == pytest.approx(12 / rate, rel=2e-3)
-    assert (folder / "labels" / f"in_{1 + stride}.txt").exists()
+    assert set(listed(folder / "labels")) == {"classes.txt", *(f"in_{number}.txt" for number in range(1, 13, stride))}
 
 
 def camera(photo, lengths):

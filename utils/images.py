@@ -98,6 +98,11 @@ def from_pil(image: Image.Image) -> Array:
     return pixels.turn_upright(as_rgb(stored), pixels.orientation_of(image))
 
 
+def size_of(image: Array) -> Size:
+    height, width = image.shape[:2]
+    return width, height
+
+
 def shrunk_size(size: Size, long_side: int) -> Size:
     return scaled_size(size, min(long_side / max(size), 1))
 
@@ -108,11 +113,10 @@ def scaled_size(size: Size, scale: float) -> Size:
 
 def resize(image: Array, size: Size) -> Array:
     """Shrink by averaging areas, which does not alias, or enlarge linearly."""
-    if image.shape[1::-1] == size:
+    if size_of(image) == size:
         return image
-    return cv2.resize(
-        image, size, interpolation=cv2.INTER_AREA if max(size) < max(image.shape[:2]) else cv2.INTER_LINEAR
-    )
+    shrinks = max(size) < max(size_of(image))
+    return cv2.resize(image, size, interpolation=cv2.INTER_AREA if shrinks else cv2.INTER_LINEAR)
 
 
 def write(path: Path, image: Array) -> None:
@@ -146,20 +150,29 @@ class Placement:
         return (self.canvas[0] - self.scaled[0]) // 2, (self.canvas[1] - self.scaled[1]) // 2
 
     def apply(self, image: Array) -> Array:
-        (left, top), (width, height) = self.offset, self.scaled
-        right, bottom = self.canvas[0] - width - left, self.canvas[1] - height - top
-        return cv2.copyMakeBorder(
-            resize(image, self.scaled), top, bottom, left, right, cv2.BORDER_CONSTANT, value=(GREY,) * 3
-        )
+        left, top = self.offset
+        right = self.canvas[0] - self.scaled[0] - left
+        bottom = self.canvas[1] - self.scaled[1] - top
+        scaled = resize(image, self.scaled)
+        return cv2.copyMakeBorder(scaled, top, bottom, left, right, cv2.BORDER_CONSTANT, value=(GREY, GREY, GREY))
 
     def to_canvas(self, corners: Array) -> Array:
-        moved: Array = corners * np.tile(np.divide(self.scaled, self.original), 2) + self.offset * 2
+        """Move (n, 4) corners from the image's pixels to the canvas's."""
+        scale = _for_corners(self.scaled) / _for_corners(self.original)
+        moved: Array = corners * scale + _for_corners(self.offset)
         return moved.astype(np.float32)
 
     def to_image(self, corners: Array) -> Array:
-        moved = (corners - np.array(self.offset * 2)) * np.tile(np.divide(self.original, self.scaled), 2)
-        result: Array = moved.clip(0, self.original * 2).astype(np.float32)
-        return result
+        """Move (n, 4) corners from the canvas to the image, and cut them off at its edges."""
+        scale = _for_corners(self.original) / _for_corners(self.scaled)
+        moved = (corners - _for_corners(self.offset)) * scale
+        inside: Array = moved.clip(0, _for_corners(self.original))
+        return inside.astype(np.float32)
+
+
+def _for_corners(pair: Size) -> Array:
+    x, y = pair
+    return np.array([x, y, x, y])
 
 
 @dataclass(frozen=True)
@@ -174,7 +187,8 @@ class Letterbox:
     margin: float = 0  # strides of further padding, which helps with objects at the edge
 
     def place(self, original: Size) -> Placement:
-        scaled = scaled_size(original, min(self.size[0] / original[0], self.size[1] / original[1]))
+        scale = min(self.size[0] / original[0], self.size[1] / original[1])
+        scaled = scaled_size(original, scale)
         if not self.stride:
             return Placement(original, scaled, self.size)
         width, height = (math.ceil(side / self.stride + self.margin) * self.stride for side in scaled)

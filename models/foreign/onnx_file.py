@@ -18,7 +18,10 @@ from boxwright.utils.images import Size
 from boxwright.utils.system import console, files
 
 FORMAT = 1
-INPUT, OUTPUT = "images", "output0"
+INPUT = "images"
+OUTPUT = "output0"
+
+_LOG_ERRORS_ONLY = 3
 
 
 class Deployed(nn.Module):
@@ -26,7 +29,8 @@ class Deployed(nn.Module):
 
     def __init__(self, model: Detector, layout: str) -> None:
         super().__init__()
-        self.model, self.layout = model, layout
+        self.model = model
+        self.layout = layout
 
     def forward(self, images: Tensor) -> Tensor:
         predictions = self.model.predict(images)
@@ -35,13 +39,17 @@ class Deployed(nn.Module):
         return torch.cat([predictions.boxes, predictions.scores], 2).transpose(1, 2).to(images.dtype)
 
 
-def write(path: Path, deployed: Deployed, example: Tensor, opset: int, dynamic: bool) -> None:
+def as_rows(output: Tensor, layout: str) -> Tensor:
+    """An output in either layout as (batch, boxes, values), with a box's centre and size as its first four values."""
+    return output if layout == "yolov5" else output.transpose(1, 2)
+
+
+def serialize(deployed: Deployed, example: Tensor, opset: int, dynamic: bool) -> bytes:
+    """The content of an ONNX file, traced on an input like `example`."""
     onnx = _library("onnx")
     content: Any = io.BytesIO()
-    axes = {
-        INPUT: {0: "batch", 2: "height", 3: "width"},
-        OUTPUT: {0: "batch", 1 if deployed.layout == "yolov5" else 2: "boxes"},
-    }
+    box_axis = 1 if deployed.layout == "yolov5" else 2
+    axes = {INPUT: {0: "batch", 2: "height", 3: "width"}, OUTPUT: {0: "batch", box_axis: "boxes"}}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         # The newer exporter writes opset 18 or later whatever is asked, and its weights into a second file.
@@ -55,39 +63,44 @@ def write(path: Path, deployed: Deployed, example: Tensor, opset: int, dynamic: 
             dynamic_axes=axes if dynamic else None,
             dynamo=False,
         )
-    graph, model = onnx.load_from_string(content.getvalue()), deployed.model
-    # The names are a Python literal by number, because that is what existing deployment code parses.
+    graph = onnx.load_from_string(content.getvalue())
+    onnx.helper.set_model_props(graph, _metadata(deployed, example))
+    onnx.checker.check_model(graph)
+    return bytes(graph.SerializeToString())
+
+
+def _metadata(deployed: Deployed, example: Tensor) -> dict[str, str]:
+    model = deployed.model
     metadata = {
         "format": FORMAT,
-        "names": dict(enumerate(model.names)),
+        "names": dict(enumerate(model.names)),  # a Python literal, which is what existing deployment code parses
         "stride": model.stride,
         "layout": deployed.layout,
         "imgsz": list(example.shape[2:]),
         "data": model.data,
     }
-    onnx.helper.set_model_props(graph, {key: str(value) for key, value in metadata.items()})
-    onnx.checker.check_model(graph)
-    with files.atomic(path) as file:
-        file.write(graph.SerializeToString())
+    return {key: str(value) for key, value in metadata.items()}
 
 
 class OnnxNetwork:
     """Runs an exported file as a Detector is run."""
 
-    def __init__(self, path: Path, device: torch.device) -> None:
+    def __init__(self, path: Path, device: torch.device, content: bytes | None = None) -> None:
+        """`content` stands in for a file that is not written yet."""
         runtime = _library("onnxruntime")
         runtime.disable_telemetry_events()
         settings = runtime.SessionOptions()
-        settings.intra_op_num_threads, settings.log_severity_level = torch.get_num_threads(), 3
-        on_gpu = device.type == "cuda" and "CUDAExecutionProvider" in runtime.get_available_providers()
-        if device.type != "cpu" and not on_gpu:
-            console.notice("this onnxruntime runs on the CPU only. For a GPU, install onnxruntime-gpu.")
-        providers = [("CUDAExecutionProvider", {"device_id": device.index})] if on_gpu else ["CPUExecutionProvider"]
+        settings.intra_op_num_threads = torch.get_num_threads()
+        settings.log_severity_level = _LOG_ERRORS_ONLY
+        providers = _providers(runtime, device)
         try:
-            self.session = runtime.InferenceSession(path.read_bytes(), settings, providers=providers)
+            self.session = runtime.InferenceSession(content or path.read_bytes(), settings, providers=providers)
             metadata = self.session.get_modelmeta().custom_metadata_map
-            self.names: tuple[str, ...] = tuple(map(str, ast.literal_eval(metadata["names"]).values()))
-            self.stride, self.layout, self.data = int(metadata["stride"]), metadata["layout"], metadata["data"]
+            names_by_number = ast.literal_eval(metadata["names"])
+            self.names: tuple[str, ...] = tuple(str(name) for name in names_by_number.values())
+            self.stride = int(metadata["stride"])
+            self.layout = metadata["layout"]
+            self.data = metadata["data"]
             self.image_size: int = max(json.loads(metadata["imgsz"]))
         except Exception:  # onnxruntime's errors share no other base
             raise InputError("not a whole ONNX file from export.py", "Export the model again.", path) from None
@@ -103,16 +116,28 @@ class OnnxNetwork:
         """The file's output for any number of images. A fixed batch is filled up with repeats."""
         outputs = []
         for part in images.to("cpu", self.dtype).split(self.batch_size or len(images)):
-            filled = part[torch.arange(self.batch_size or len(part)) % len(part)].contiguous()
-            outputs.append(torch.from_numpy(self.session.run([OUTPUT], {INPUT: filled.numpy()})[0][: len(part)]))
+            count = len(part)
+            repeating = torch.arange(self.batch_size or count) % count
+            (output,) = self.session.run([OUTPUT], {INPUT: part[repeating].contiguous().numpy()})
+            outputs.append(torch.from_numpy(output[:count]))
         return torch.cat(outputs).to(images.device, torch.float32)
 
     def predict(self, images: Tensor) -> Predictions:
-        output = self.run(images)
+        rows = as_rows(self.run(images), self.layout)
+        boxes = rows[..., :4]
         if self.layout == "yolov5":
-            return Predictions(output[..., :4], output[..., 4:5], output[..., 5:])
-        output = output.transpose(1, 2)
-        return Predictions(output[..., :4], torch.ones_like(output[..., :1]), output[..., 4:])
+            objectness, class_scores = rows[..., 4:5], rows[..., 5:]
+        else:
+            objectness, class_scores = torch.ones_like(rows[..., :1]), rows[..., 4:]
+        return Predictions(boxes, objectness, class_scores)
+
+
+def _providers(runtime: Any, device: torch.device) -> list[Any]:
+    if device.type == "cuda" and "CUDAExecutionProvider" in runtime.get_available_providers():
+        return [("CUDAExecutionProvider", {"device_id": device.index})]
+    if device.type != "cpu":
+        console.notice("this onnxruntime runs on the CPU only. For a GPU, install onnxruntime-gpu.")
+    return ["CPUExecutionProvider"]
 
 
 def _library(name: str) -> Any:

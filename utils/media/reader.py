@@ -1,57 +1,71 @@
 """Reading the frames of sources, in threads, ahead of the model."""
 
-import itertools
-import os
 import queue
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
 import cv2
 
 from boxwright.utils import images
 from boxwright.utils.boxes import Array
-from boxwright.utils.data.sources import paths
 from boxwright.utils.errors import Failure, InputError
+from boxwright.utils.media import video
 from boxwright.utils.media.sources import Source
 from boxwright.utils.system import console
 
 BATCH_SIZE = 8
-USUAL_RATE = 30.0  # frames a second, where a video gives no hint at all
-RECONNECT_DELAYS = (0.5, 1, 2, 4)
-_STREAM_TIMEOUT_MS = 10_000
-_set_log_level = getattr(cv2.utils, "logging", cv2).setLogLevel  # it moved during OpenCV 4
+RECONNECT_DELAYS = (0.5, 1, 2, 4)  # seconds
+_POLL_SECONDS = 0.2  # how soon a thread that waits notices a request to stop
+_WHOLE_SHARE = 0.9  # of the frames that a video states, which is often an estimate
 
 
 @dataclass(frozen=True)
 class Frame:
     source: Source
     image: Array
-    number: int = 0  # from 1, in a video or stream
+    number: int = 0  # from 1 in a video or stream; 0 for a still image
     seconds: float = 0.0
     rate: float = 0.0  # of the frames that are used
+
+    @property
+    def size(self) -> images.Size:
+        return images.size_of(self.image)
+
+    @property
+    def stem(self) -> str:
+        """The name of this frame's label file and crops."""
+        return f"{self.source.stem}_{self.number}" if self.number else self.source.stem
+
+    @property
+    def title(self) -> str:
+        return f"{self.source.title} frame {self.number}" if self.number else self.source.title
+
+
+@dataclass(frozen=True)
+class _End:
+    """The last thing that a thread sends."""
+
+    error: Exception | None = None
 
 
 class Reader:
     """One thread reads all files in order, and each stream has its own."""
 
     def __init__(self, sources: Sequence[Source], stride: int) -> None:
-        self._stride = stride
-        self._is_live = any(source.kind == "stream" for source in sources)
-        self._queue: queue.Queue[Frame | Exception | None] = queue.Queue(BATCH_SIZE)
+        files = [source for source in sources if source.kind != "stream"]
+        streams = [source for source in sources if source.kind == "stream"]
+        self._has_streams = bool(streams)
+        self._queue: queue.Queue[Frame | _End] = queue.Queue(BATCH_SIZE)
         self._closed = threading.Event()
-        groups = [
-            [source for source in sources if source.kind != "stream"],
-            *([source] for source in sources if source.kind == "stream"),
-        ]
-        self._threads = [threading.Thread(target=self._read, args=(group,), daemon=True) for group in groups]
+        groups = [files] + [[stream] for stream in streams]
+        self._threads = [_ReadingThread(group, stride, self._queue, self._closed) for group in groups]
+        self._stack = ExitStack()
 
     def __enter__(self) -> "Reader":
-        # FFmpeg and OpenCV would log a stream's address, with its password.
-        os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")
-        self._log_level = _set_log_level(0)
+        self._stack.enter_context(video.quiet_logs())
         for thread in self._threads:
             thread.start()
         return self
@@ -60,102 +74,114 @@ class Reader:
         self._closed.set()
         for thread in self._threads:
             thread.join()
-        _set_log_level(self._log_level)
+        self._stack.close()
 
     def batches(self, should_stop: Callable[[], bool]) -> Iterator[list[Frame]]:
-        """Files come in full batches. A stream's frames do not wait for company. A source's failure comes last."""
-        running, frames, failures = len(self._threads), [], []
-        while running and not should_stop():
+        """Files come in full batches, and a stream's frames as soon as they arrive. A source's failure comes last."""
+        frames: list[Frame] = []
+        ends: list[_End] = []
+        all_ended = False
+        while not all_ended and not should_stop():
             with suppress(queue.Empty):
-                item = self._queue.get(timeout=0.2)
+                item = self._queue.get(timeout=_POLL_SECONDS)
                 if isinstance(item, Frame):
                     frames.append(item)
                 else:
-                    running -= 1
-                    failures += [item] if item else []
-            if frames and (len(frames) == BATCH_SIZE or not running or (self._is_live and self._queue.empty())):
+                    ends.append(item)
+            all_ended = len(ends) == len(self._threads)
+            has_caught_up = self._has_streams and self._queue.empty()
+            if frames and (len(frames) == BATCH_SIZE or all_ended or has_caught_up):
                 yield frames
                 frames = []
-        if failures:
-            raise failures[0]
+        for end in ends:
+            if end.error:
+                raise end.error
 
-    def _read(self, sources: Sequence[Source]) -> None:
+
+class _ReadingThread(threading.Thread):
+    """Puts the frames of some sources into the queue, until they end or `closed` is set."""
+
+    def __init__(
+        self, sources: Sequence[Source], stride: int, frames: queue.Queue[Frame | _End], closed: threading.Event
+    ) -> None:
+        super().__init__(daemon=True)
+        self._sources = sources
+        self._stride = stride
+        self._queue = frames
+        self._closed = closed
+
+    def run(self) -> None:
         try:
-            for frame in (frame for source in sources for frame in self._frames(source)):
-                if not self._put(frame):
-                    return
-            self._put(None)
+            for source in self._sources:
+                for frame in self._frames(source):
+                    if not self._put(frame):
+                        return
+            self._put(_End())
         except Exception as error:
-            self._put(error)
+            self._put(_End(error))
 
-    def _put(self, item: Frame | Exception | None) -> bool:
+    def _put(self, item: Frame | _End) -> bool:
+        """Whether the item was taken before the reader closed."""
         while not self._closed.is_set():
             with suppress(queue.Full):
-                self._queue.put(item, timeout=0.2)
+                self._queue.put(item, timeout=_POLL_SECONDS)
                 return True
         return False
 
     def _frames(self, source: Source) -> Iterator[Frame]:
         try:
-            yield from [Frame(source, images.read(source.location))] if source.kind == "image" else self._video(source)
+            if source.kind == "image":
+                yield Frame(source, images.read(source.location))
+            else:
+                yield from self._video_frames(source)
         except InputError as error:
             if source.kind == "stream":
                 raise
             console.warn(f"skipped {error}")
 
-    def _video(self, source: Source) -> Iterator[Frame]:
-        capture, started = _open(source), time.monotonic()
+    def _video_frames(self, source: Source) -> Iterator[Frame]:
+        capture = video.open_capture(source)
         if not capture.isOpened():
             raise InputError(
                 "it cannot be opened as a video", "Check the file, or the address and its password.", source.title
             )
-        rate = _frame_rate(capture, source)
+        started = time.monotonic()
+        rate = video.frame_rate(capture, source)
+        stated_count = 1 if source.is_still else capture.get(cv2.CAP_PROP_FRAME_COUNT)
         # A file that is served over a network has an end, and reaching it is no drop.
-        is_still = paths.suffix(source.title) in images.SUFFIXES
-        length = 1 if is_still else capture.get(cv2.CAP_PROP_FRAME_COUNT)
-        is_live = source.kind == "stream" and length <= 0
-        delays = iter(RECONNECT_DELAYS)
-        number = 0
+        is_live = source.kind == "stream" and stated_count <= 0
+        count = 0
         try:
             while not self._closed.is_set():
-                if capture.grab():
-                    number, delays = number + 1, iter(RECONNECT_DELAYS)
-                    if (number - 1) % self._stride == 0 and (image := capture.retrieve()[1]) is not None:
-                        seconds = time.monotonic() - started if is_live else (number - 1) / rate
-                        yield Frame(
-                            source, images.as_rgb(image, "BGR"), 0 if is_still else number, seconds, rate / self._stride
-                        )
-                elif not is_live:
-                    break
-                elif (delay := next(delays, None)) is None:
-                    raise Failure(
-                        f"{source.title}: the stream dropped, "
-                        f"and {len(RECONNECT_DELAYS)} attempts to reconnect failed. What came before is saved."
-                    )
-                else:
-                    console.warn(f"{source.title}: the stream dropped. Reconnecting in {delay:g} s.")
+                if not capture.grab():
+                    if not is_live:
+                        break
                     capture.release()
-                    self._closed.wait(delay)
-                    capture = _open(source)
+                    capture = self._reconnect(source)
+                count += 1
+                if (count - 1) % self._stride:
+                    continue
+                is_decoded, image = capture.retrieve()
+                if is_decoded:
+                    seconds = time.monotonic() - started if is_live else (count - 1) / rate
+                    number = 0 if source.is_still else count
+                    yield Frame(source, images.as_rgb(image, "BGR"), number, seconds, rate / self._stride)
         finally:
             capture.release()
-        if number < 0.9 * length and not self._closed.is_set():
-            console.warn(f"{source.title}: it ends after {number:,} of the {length:,.0f} frames that it states.")
+        if count < _WHOLE_SHARE * stated_count and not self._closed.is_set():
+            console.warn(f"{source.title}: it ends after {count:,} of the {stated_count:,.0f} frames that it states.")
 
-
-def _open(source: Source) -> cv2.VideoCapture:
-    if source.location.isdecimal():
-        return cv2.VideoCapture(int(source.location))
-    timeouts = [cv2.CAP_PROP_OPEN_TIMEOUT_MSEC, _STREAM_TIMEOUT_MS, cv2.CAP_PROP_READ_TIMEOUT_MSEC, _STREAM_TIMEOUT_MS]
-    return cv2.VideoCapture(source.location, cv2.CAP_FFMPEG, timeouts)
-
-
-def _frame_rate(capture: cv2.VideoCapture, source: Source) -> float:
-    """The stated rate, else that of a file's first timestamps."""
-    rate = capture.get(cv2.CAP_PROP_FPS)
-    if not 0 < rate < 1000 and source.kind == "video":
-        probe = _open(source)
-        times = [probe.get(cv2.CAP_PROP_POS_MSEC) for _ in itertools.islice(iter(probe.grab, False), 100)]
-        probe.release()
-        rate = 1000 * (len(times) - 1) / (times[-1] - times[0]) if times and times[-1] > times[0] else 0
-    return rate if 0 < rate < 1000 else USUAL_RATE
+    def _reconnect(self, source: Source) -> cv2.VideoCapture:
+        """A new connection to a stream that has dropped, with its first frame grabbed."""
+        for delay in RECONNECT_DELAYS:
+            console.warn(f"{source.title}: the stream dropped. Reconnecting in {delay:g} s.")
+            if self._closed.wait(delay):
+                break
+            capture = video.open_capture(source)
+            if capture.grab():
+                return capture
+            capture.release()
+        raise Failure(
+            f"{source.title}: the stream dropped, and {len(RECONNECT_DELAYS)} attempts to reconnect failed. "
+            "What came before is saved."
+        )

@@ -19,6 +19,8 @@ VIDEO_SUFFIXES = frozenset(
 )
 _LIST_SUFFIXES = (".txt", ".streams")
 _ADDRESS = re.compile(r"[a-z][a-z0-9]+://", re.IGNORECASE)
+_USER_AND_PASSWORD = re.compile(r"(?<=://).*@")
+_SECRET_IN_PATH = re.compile(r"(pass(word|wd)?|pwd|token)=[^&/]*", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -32,55 +34,91 @@ class Source:
         """The location as it may be shown."""
         return _without_secrets(self.location) if self.kind == "stream" else self.location
 
+    @property
+    def is_still(self) -> bool:
+        """Whether it is one image, in a file or at an address."""
+        return paths.suffix(self.title) in images.SUFFIXES
+
 
 def find_sources(source: str, skip: Path) -> list[Source]:
     """Every source, once. `skip` is where results go, which a search of a folder above it leaves out."""
-    found = list(dict.fromkeys(_expand(source, [Path.cwd()], os.path.abspath(skip.expanduser()))))
-    streams = [location for location in found if _is_stream(location)]
-    videos = {location for location in found if paths.suffix(location) in VIDEO_SUFFIXES} - set(streams)
-    stills = {location for location in found if paths.suffix(location) in images.SUFFIXES} - set(streams)
-    if unsupported := [path for path in found if paths.suffix(path) in images.UNSUPPORTED_SUFFIXES - VIDEO_SUFFIXES]:
-        console.warn(
-            f"{console.count(len(unsupported), 'image')} cannot be read in this format: "
-            f"{console.listing(unsupported, 3)}."
-        )
-    files = [location for location in found if location in stills or location in videos]
+    locations = dict.fromkeys(_expand(source, [Path.cwd()], os.path.abspath(skip.expanduser())))
+    streams, files, unsupported = [], [], []
+    for location in locations:
+        suffix = paths.suffix(location)
+        if _is_stream(location):
+            streams.append(location)
+        elif suffix in images.SUFFIXES or suffix in VIDEO_SUFFIXES:
+            files.append(location)
+        elif suffix in images.UNSUPPORTED_SUFFIXES:
+            unsupported.append(location)
+    if unsupported:
+        count = console.count(len(unsupported), "image")
+        console.warn(f"{count} cannot be read in this format: {console.listing(unsupported, 3)}.")
     if not files and not streams:
         raise InputError("no image or video is there", "Give JPEG, PNG, BMP, TIFF or WebP images, or a video.", source)
+    return _named_sources(files, streams)
+
+
+def _named_sources(files: list[str], streams: list[str]) -> list[Source]:
+    videos = {file for file in files if paths.suffix(file) in VIDEO_SUFFIXES}
     stems = output_stems(files, videos)
-    titles = [
-        f"webcam{stream}" if stream.isdecimal() else f"stream_{_without_secrets(stream).partition('://')[2]}"
-        for stream in streams
-    ]
     sources = [Source("video" if file in videos else "image", file, stems[file]) for file in files]
-    return sources + [Source("stream", stream, stem) for stream, stem in zip(streams, safe_names(titles), strict=True)]
+    stream_stems = safe_names([_stream_name(stream) for stream in streams])
+    return sources + [Source("stream", stream, stem) for stream, stem in zip(streams, stream_stems, strict=True)]
+
+
+def _stream_name(stream: str) -> str:
+    if stream.isdecimal():
+        return f"webcam{stream}"
+    _scheme, _, place = _without_secrets(stream).partition("://")
+    return f"stream_{place}"
 
 
 def _expand(written: str, roots: list[Path], skip: str, in_list: bool = False) -> Iterator[str]:
-    candidates = (
-        os.path.join(root, os.path.expanduser(form)) for root in roots for form in (written, written.replace("\\", "/"))
-    )
-    path = next((os.path.abspath(candidate) for candidate in candidates if os.path.exists(candidate)), "")
-    if not path and _is_stream(written):
+    """The files and streams that one path, glob or address stands for."""
+    path = _existing_path(written, roots)
+    if path is None and _is_stream(written):
         yield written
+    elif path is None:
+        yield from _glob(written, roots[0])
     elif os.path.isdir(path):
-        for folder, names in paths.walk(path):
-            if not Path(folder).is_relative_to(skip) or Path(path).is_relative_to(skip):
-                yield from (os.path.join(folder, name) for name in names)
-    elif path and paths.suffix(path) in _LIST_SUFFIXES and not in_list:
-        for number, line in text.read_lines(path):
-            with blame(path, number):
-                yield from (
-                    ()
-                    if line.startswith("#")
-                    else _expand(line.strip("\"'"), [Path(path).parent, *roots], skip, in_list=True)
-                )
-    elif path:
-        yield path
-    elif matches := glob.glob(os.path.join(glob.escape(str(roots[0])), os.path.expanduser(written)), recursive=True):
-        yield from (os.path.abspath(match) for match in sorted(matches) if os.path.isfile(match))
+        yield from _files_below(path, skip)
+    elif paths.suffix(path) in _LIST_SUFFIXES and not in_list:
+        yield from _listed_in(path, roots, skip)
     else:
-        raise InputError(f"the source '{written}' does not exist and matches no file", "Check the path.")
+        yield path
+
+
+def _existing_path(written: str, roots: list[Path]) -> str | None:
+    for root in roots:
+        for spelling in (written, written.replace("\\", "/")):
+            path = os.path.join(root, os.path.expanduser(spelling))
+            if os.path.exists(path):
+                return os.path.abspath(path)
+    return None
+
+
+def _glob(pattern: str, root: Path) -> list[str]:
+    matches = glob.glob(os.path.join(glob.escape(str(root)), os.path.expanduser(pattern)), recursive=True)
+    if not matches:
+        raise InputError(f"the source '{pattern}' does not exist and matches no file", "Check the path.")
+    return [os.path.abspath(match) for match in sorted(matches) if os.path.isfile(match)]
+
+
+def _files_below(top: str, skip: str) -> Iterator[str]:
+    wants_results = Path(top).is_relative_to(skip)
+    for folder, names in paths.walk(top):
+        if wants_results or not Path(folder).is_relative_to(skip):
+            yield from (os.path.join(folder, name) for name in names)
+
+
+def _listed_in(list_file: str, roots: list[Path], skip: str) -> Iterator[str]:
+    roots = [Path(list_file).parent, *roots]
+    for number, line in text.read_lines(list_file):
+        if not line.startswith("#"):
+            with blame(list_file, number):
+                yield from _expand(line.strip("\"'"), roots, skip, in_list=True)
 
 
 def _is_stream(location: str) -> bool:
@@ -89,4 +127,6 @@ def _is_stream(location: str) -> bool:
 
 def _without_secrets(address: str) -> str:
     """Passwords stand before the host, in the query, or for some cameras in the path."""
-    return re.sub(r"(?i)(pass(word|wd)?|pwd|token)=[^&/]*", "", re.sub(r"(?<=://).*@", "", address).partition("?")[0])
+    without_user = _USER_AND_PASSWORD.sub("", address)
+    without_query, _, _ = without_user.partition("?")
+    return _SECRET_IN_PATH.sub("", without_query)

@@ -21,31 +21,33 @@ OnImage = Callable[[int, Detections], None]
 def coco_results(path: Path, split: Split, category_ids: dict[str, Any]) -> Iterator[OnImage]:
     """Write detections in COCO's result format as they come."""
     with files.atomic(path) as file:
+        separator = b""
 
         def write(image: int, found: Detections) -> None:
-            boxes = (
-                np.column_stack([found.boxes[:, :2], found.boxes[:, 2:] - found.boxes[:, :2]])
-                .astype(float)
-                .round(3)
-                .tolist()
-            )
-            for box, score, name in zip(boxes, found.scores.tolist(), found.names, strict=True):
-                row = {
-                    "image_id": split.image_id(image),
-                    "category_id": category_ids[name],
-                    "bbox": box,
-                    "score": round(score, 8),
-                }
-                file.write((b",\n" if file.tell() > 1 else b"") + json.dumps(row).encode())
+            nonlocal separator
+            for row in _coco_rows(found, split.image_id(image), category_ids):
+                file.write(separator + json.dumps(row).encode())
+                separator = b",\n"
 
         file.write(b"[")
         yield write
         file.write(b"]\n")
 
 
+def _coco_rows(found: Detections, image_id: Any, category_ids: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    top_left, bottom_right = found.boxes[:, :2], found.boxes[:, 2:]
+    boxes = np.column_stack([top_left, bottom_right - top_left]).astype(float).round(3)
+    for box, score, name in zip(boxes.tolist(), found.scores.tolist(), found.names, strict=True):
+        yield {"image_id": image_id, "category_id": category_ids[name], "bbox": box, "score": round(score, 8)}
+
+
 def label_files(folder: Path, split: Split, names: Sequence[str], confidences: bool) -> OnImage:
-    tables.write_class_names(folder, names)
+    """Write `classes.txt` now, and each image's detections as a label file when they come."""
     stems = output_stems([split.path(image) for image in range(len(split))])
-    return lambda image, found: tables.write_labels(
-        folder / f"{stems[split.path(image)]}.txt", found, split.size(image), confidences
-    )
+    tables.write_class_names(folder, names)
+
+    def write(image: int, found: Detections) -> None:
+        stem = stems[split.path(image)]
+        tables.write_labels(folder / f"{stem}.txt", found, split.size(image), confidences)
+
+    return write

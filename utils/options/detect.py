@@ -4,9 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from boxwright.utils.errors import InputError
-from boxwright.utils.options.common import (
-    SHARE,
-)
+from boxwright.utils.options.common import SHARE
 from boxwright.utils.options.fields import option
 from boxwright.utils.options.model import PredictOptions
 

@@ -14,8 +14,12 @@ from boxwright.utils.errors import Failure
 from boxwright.utils.images import Size
 from boxwright.utils.system import console, files
 
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")  # a spreadsheet would run a cell that starts so
+
 
 class Rows:
+    """A CSV file that is being written."""
+
     def __init__(self, stream: io.TextIOBase) -> None:
         self._writer = csv.writer(stream, lineterminator="\n")
 
@@ -28,7 +32,8 @@ def open_csv(path: Path, header: Sequence[str]) -> Iterator[Rows]:
     with files.atomic(path) as file:
         stream = io.TextIOWrapper(file, "utf-8", "backslashreplace", newline="")
         try:
-            (rows := Rows(stream)).add(header)
+            rows = Rows(stream)
+            rows.add(header)
             yield rows
         finally:
             stream.detach()
@@ -52,21 +57,27 @@ def refresh_csv(path: Path, header: Sequence[str], rows: Iterable[Iterable[Any]]
 
 def write_labels(path: Path, detections: Detections, size: Size, confidences: bool, corners: bool = False) -> None:
     """A YOLO label file, which is empty where nothing was found."""
-    columns = [(detections.boxes if corners else to_centres(detections.boxes)) / (size * 2)]
-    values = np.column_stack([*columns, detections.scores] if confidences else columns).tolist()
-    rows = (
-        f"{number} {' '.join(f'{value:.6f}' for value in row)}\n"
-        for number, row in zip(detections.classes, values, strict=True)
-    )
-    files.write_text(path, "".join(rows), sync=False)
+    boxes = detections.boxes if corners else to_centres(detections.boxes)
+    width, height = size
+    values = boxes / (width, height, width, height)
+    if confidences:
+        values = np.column_stack([values, detections.scores])
+    lines = []
+    for number, row in zip(detections.classes, values.tolist(), strict=True):
+        cells = " ".join(f"{value:.6f}" for value in row)
+        lines.append(f"{number} {cells}\n")
+    files.write_text(path, "".join(lines), sync=False)
 
 
 def write_class_names(folder: Path, names: Sequence[str]) -> None:
-    files.write_text(folder / "classes.txt", "".join(" ".join(name.splitlines()) + "\n" for name in names))
+    """`classes.txt`, with one name a line even where a name holds a line break."""
+    lines = [" ".join(name.splitlines()) + "\n" for name in names]
+    files.write_text(folder / "classes.txt", "".join(lines))
 
 
 def _cell(value: Any) -> Any:
-    if isinstance(value, str):
-        # A spreadsheet would run this as a formula.
-        return "'" + value if value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
-    return ("" if np.isnan(value) else f"{value:.6g}") if isinstance(value, float | np.floating) else value
+    if isinstance(value, str) and value.startswith(_FORMULA_STARTS):
+        return "'" + value
+    if isinstance(value, float | np.floating):
+        return "" if np.isnan(value) else f"{value:.6g}"
+    return value

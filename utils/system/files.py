@@ -93,10 +93,12 @@ def output_folder(project: str, name: str, exist_ok: bool) -> Path:
     """Create project/name, or the first free one of name2, name3... Two commands never get the same new folder."""
     first = Path(project, name).expanduser()
     first.parent.mkdir(parents=True, exist_ok=True)
-    for folder in itertools.chain([first], (Path(f"{first}{number}") for number in itertools.count(2))):
+    folder = first
+    for next_number in itertools.count(2):
         with suppress(FileExistsError):
             folder.mkdir(exist_ok=exist_ok)
             break
+        folder = Path(f"{first}{next_number}")
     return folder
 
 
@@ -134,5 +136,6 @@ def locked(path: Path, timeout: float = -1) -> Iterator[None]:
 
 def check_format(found: object, newest: int) -> None:
     """Refuse a stored file that only a later release can read."""
-    if str(found) not in map(str, range(1, newest + 1)):
+    readable = [str(number) for number in range(1, newest + 1)]
+    if str(found) not in readable:
         raise InputError(f"its format is {found}, and this release reads up to {newest}", "Upgrade Boxwright.")

@@ -1,0 +1,81 @@
+"""Opening and writing videos with OpenCV."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import cv2
+
+from boxwright.utils import images
+from boxwright.utils.boxes import Array
+from boxwright.utils.errors import Failure
+from boxwright.utils.media.sources import Source
+
+USUAL_RATE = 30.0  # frames a second, where a video gives no hint at all
+
+_MAX_RATE = 1000  # a container that has no rate may state that of its clock
+_PROBED_FRAMES = 100
+_TIMEOUT_MS = 10_000
+_FFMPEG_QUIET, _OPENCV_SILENT = "-8", 0
+_set_log_level = getattr(cv2.utils, "logging", cv2).setLogLevel  # it moved during OpenCV 4
+
+
+@contextmanager
+def quiet_logs() -> Iterator[None]:
+    """FFmpeg and OpenCV would log a stream's address, with its password."""
+    os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", _FFMPEG_QUIET)
+    previous_level = _set_log_level(_OPENCV_SILENT)
+    try:
+        yield
+    finally:
+        _set_log_level(previous_level)
+
+
+def open_capture(source: Source) -> cv2.VideoCapture:
+    if source.location.isdecimal():
+        return cv2.VideoCapture(int(source.location))
+    timeouts = [cv2.CAP_PROP_OPEN_TIMEOUT_MSEC, _TIMEOUT_MS, cv2.CAP_PROP_READ_TIMEOUT_MSEC, _TIMEOUT_MS]
+    return cv2.VideoCapture(source.location, cv2.CAP_FFMPEG, timeouts)
+
+
+def frame_rate(capture: cv2.VideoCapture, source: Source) -> float:
+    """The stated rate, else that of a file's first timestamps."""
+    rate = capture.get(cv2.CAP_PROP_FPS)
+    if not 0 < rate < _MAX_RATE and source.kind == "video":
+        rate = _measured_rate(source)
+    return rate if 0 < rate < _MAX_RATE else USUAL_RATE
+
+
+def _measured_rate(source: Source) -> float:
+    capture = open_capture(source)
+    seconds: list[float] = []
+    while len(seconds) < _PROBED_FRAMES and capture.grab():
+        seconds.append(capture.get(cv2.CAP_PROP_POS_MSEC) / 1000)
+    capture.release()
+    if not seconds or seconds[-1] <= seconds[0]:
+        return 0
+    return (len(seconds) - 1) / (seconds[-1] - seconds[0])
+
+
+class VideoFile:
+    """An MP4 file that is being written. OpenCV's writer reports no error, so this checks its work."""
+
+    def __init__(self, path: Path, rate: float, size: images.Size) -> None:
+        self.path = path
+        self.size = size
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # The codec keeps the rate as a fraction with 16 bits above the line, and refuses one that needs more.
+        rounded_rate = float(f"{rate:.4g}")
+        self._writer = cv2.VideoWriter(str(path), cv2.VideoWriter.fourcc(*"mp4v"), rounded_rate, size)
+        if not self._writer.isOpened():
+            raise Failure(f"{path}: the video cannot be written. Check the folder, or add --nosave.")
+
+    def write(self, picture: Array) -> None:
+        picture = images.resize(picture, self.size)  # a stream may come back at another size
+        self._writer.write(cv2.cvtColor(picture, cv2.COLOR_RGB2BGR))
+
+    def close(self) -> None:
+        self._writer.release()
+        if not cv2.VideoCapture(str(self.path)).grab():
+            raise Failure(f"{self.path}: the video could not be written whole. Check the disk's free space.")
