@@ -92,7 +92,7 @@ def run(**options: Any) -> Path:
 
     with hardware.configured(hardware.select_device(config.device), hardware.cpu_count()):
         predictor = open_predictor(config)
-        folder = files.output_folder(config.project, config.name, config.exist_ok)
+        folder = files.output_folder(config.project, config.name, config.exist_ok, writes=())  # Outputs checks
         outputs = Outputs(folder, output_settings(config), sources, predictor.names)
         detect_all(predictor, Reader(sources, config.vid_stride), outputs, stop)
 

@@ -11,13 +11,13 @@ from torch import Tensor
 from boxwright.models.foreign import onnx_file
 from boxwright.models.foreign.onnx_file import Deployed, OnnxNetwork
 from boxwright.models.weights import read_weights
-from boxwright.utils.errors import Failure
+from boxwright.utils.errors import Failure, InputError
 from boxwright.utils.images import fit_to_stride
 from boxwright.utils.options import cli
 from boxwright.utils.options.export import ExportOptions
 from boxwright.utils.options.fields import parse
 from boxwright.utils.plugin import load_plugin
-from boxwright.utils.system import console, files, hardware
+from boxwright.utils.system import console, files, hardware, ownership
 
 Shape = tuple[int, int, int, int]  # batch, channels, height, width
 
@@ -67,9 +67,15 @@ def check(network: OnnxNetwork, deployed: Deployed, shape: Shape, config: Export
 
 
 def destination(weights: str) -> Path:
-    """Beside the weights or, if their folder is read-only, in the current one."""
+    """Beside the weights or, if their folder is read-only, in the current one. Only an export of ours may be there."""
     path = Path(weights).expanduser().with_suffix(".onnx")
-    return path if os.access(path.parent, os.W_OK) else Path(path.name)
+    if not os.access(path.parent, os.W_OK):
+        path = Path(path.name)
+    if os.path.lexists(path):
+        if not onnx_file.is_our_export(path):
+            raise InputError("export.py would write over it, and did not make it", "Move or rename it.", path)
+        ownership.record(path)  # it may lie in a run's folder and be older than that folder's ledger
+    return path
 
 
 def run(**options: Any) -> Path:

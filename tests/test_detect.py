@@ -44,7 +44,8 @@ def put_video(path, picture, rate, frames=12):
 
 
 def listed(folder):
-    return sorted(path.relative_to(folder).as_posix() for path in Path(folder).rglob("*") if path.is_file())
+    files = (path for path in Path(folder).rglob("*") if path.is_file() and path.name != ".boxwright")
+    return sorted(path.relative_to(folder).as_posix() for path in files)
 
 
 def test_load_takes_paths_arrays_and_pil(weights, photo):
@@ -86,9 +87,9 @@ def test_saved_labels_open_as_a_dataset_and_agree_with_the_csv(weights, photo):
 
 
 def test_filters_and_formats(weights, photo):
-    def labels(**options):
+    def labels(conf=0.02, **options):
         return np.loadtxt(
-            detect.run(weights=weights, source=photo, conf=0.02, save_txt=True, nosave=True, **options)
+            detect.run(weights=weights, source=photo, conf=conf, save_txt=True, nosave=True, **options)
             / "labels"
             / f"{photo.stem}.txt",
             ndmin=2,
@@ -100,7 +101,7 @@ def test_filters_and_formats(weights, photo):
         and len(labels(max_det=1)) == 1
     )
     np.testing.assert_allclose(boxes.to_centres(labels(save_format=1)[:, 1:]), everything[:, 1:], atol=1e-5)
-    assert len(labels(agnostic_nms=True, iou=0)) < len(labels(iou=0))
+    assert len(labels(conf=0, agnostic_nms=True, iou=0.1)) < len(labels(conf=0, iou=0.1))
     assert len(everything) < len(labels(iou=1)) < len(labels(iou=1, augment=True))
     assert listed("runs/detect/exp") == ["labels/classes.txt", f"labels/{photo.stem}.txt"]
     looks = [{}, {"hide_labels": True}, {"hide_conf": True}, {"line_thickness": 4}]

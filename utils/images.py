@@ -1,8 +1,10 @@
 """Decoding, shrinking and letterboxing images, in the one way that train, val and detect share.
 
-An image is an RGB uint8 array of (height, width, 3), upright by its EXIF orientation. A size is (width, height).
+An image is an RGB uint8 array of (height, width, 3), by the rules of `pixels.py`. A size is (width, height).
+Pillow reads every header, and so decides the rotation. OpenCV decodes, and is told not to turn anything.
 """
 
+import functools
 import io
 import math
 import os
@@ -11,17 +13,18 @@ import zlib
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 import cv2
 import numpy as np
-from PIL import Image, ImageFile
+from PIL import Image
 
 from boxwright.utils import pixels
 from boxwright.utils.boxes import Array
 from boxwright.utils.errors import Failure, InputError
 from boxwright.utils.pixels import as_rgb as as_rgb
 from boxwright.utils.system import console, files, text
+from boxwright.utils.system.signatures import what_it_is
 
 Size = tuple[int, int]
 
@@ -31,13 +34,27 @@ MAX_PIXELS = 150_000_000
 MAX_BYTES = 1_000_000_000
 GREY = 114
 
-_JPEG_START, _JPEG_SCAN, _JPEG_END = b"\xff\xd8", b"\xff\xda", b"\xff\xd9"
+_FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP")
+_IMAGE_CONTENTS = ("a JPEG image", "a PNG image", "a TIFF image", "a WebP image")
+_JPEG_START = b"\xff\xd8"
+_JPEG_SCAN = b"\xff\xda"
+_JPEG_END = b"\xff\xd9"
+_JPEG_FRAME_MARKERS = (0xFFC0, 0xFFC2)  # baseline and progressive
+_JPEG_IDLE_MARKERS = (0xFFE0, 0xFFE2, 0xFFFE, 0xFFDB, 0xFFC4, 0xFFDD)  # JFIF, colour profile, comment and tables
+_JPEG_SEGMENT = struct.Struct(">HHBHH")  # marker and length; in a frame's segment then bits, height and width
 _PNG_END = b"IEND\xaeB`\x82"
-_REDUCED = {8: cv2.IMREAD_REDUCED_COLOR_8, 4: cv2.IMREAD_REDUCED_COLOR_4, 2: cv2.IMREAD_REDUCED_COLOR_2}
-_FRAME_MARKERS = (0xFFC0, 0xFFC2)  # baseline and progressive
-_IDLE_MARKERS = (0xFFE0, 0xFFE2, 0xFFFE, 0xFFDB, 0xFFC4, 0xFFDD)  # JFIF, colour profile, comment and tables
+_PNG_EXIF = b"eXIf"
+_PNG_TAIL_BYTES = 70_000  # room for EXIF of its largest size
+_TIFF_WIDTH, _TIFF_HEIGHT = 256, 257  # the numbers of their tags
+# OpenCV's flags, by the factor that a JPEG is to be shrunk by while it is decoded.
+_DECODING_FLAGS = {
+    8: cv2.IMREAD_REDUCED_COLOR_8,
+    4: cv2.IMREAD_REDUCED_COLOR_4,
+    2: cv2.IMREAD_REDUCED_COLOR_2,
+    1: cv2.IMREAD_ANYDEPTH | cv2.IMREAD_ANYCOLOR,
+}
+_SHRINK_MARGIN = 1.5  # leaves the last step of the way to our own filter
 _SAMPLE_BYTES = 4096
-_ORIENTATION = 0x0112
 _REPLACE = "Replace or remove the file."
 
 
@@ -46,46 +63,56 @@ class Header:
     size: Size
     digest: int  # of the file's length and both its ends: equal files have equal digests
     turned: bool  # EXIF swaps the stored width and height
-    black: bool  # it has 16 bits, and next to nothing in the upper 8
+    black: bool  # it reads as blank, because of its depth or its transparency
+
+
+class _Layout(NamedTuple):
+    """How a file stores its pixels."""
+
+    size: Size  # when upright
+    orientation: int = pixels.UPRIGHT
+    is_deep: bool = False  # it has more than 8 bits a channel
+    has_alpha: bool = False
 
 
 def inspect(path: str) -> Header:
-    """Read an image's header. Its pixels are decoded only if the file does not end as its format should."""
+    """Read an image's header. Its pixels are decoded only if they are deep, or the file does not end as it should."""
     try:
         with open(path, "rb", buffering=_SAMPLE_BYTES) as file:
             ends = file.read(_SAMPLE_BYTES)
-            size, turned, deep = _plain_jpeg_size(ends), False, False
-            if size is None:
-                image = _open(file, path)
-                (size, turned), deep = _upright_size(image), ";16" in str(image.tile)
+            layout = _read_layout(file, ends, path)
             byte_count = file.seek(0, os.SEEK_END)
-            if byte_count > len(ends):
-                file.seek(max(byte_count - _SAMPLE_BYTES, len(ends)))
-                ends += file.read()
+            file.seek(max(byte_count - _SAMPLE_BYTES, len(ends)))
+            ends += file.read()
     except OSError as error:
         raise InputError(f"cannot be read: {error.strerror}", _REPLACE, path) from None
     digest = (byte_count & 0xFFFFFFFF) << 32 | zlib.crc32(ends)
-    if ends.endswith((_JPEG_END, _PNG_END)) and not deep:
-        return Header(size, digest, turned, black=False)
-    decoded = read(path)
-    return Header((decoded.shape[1], decoded.shape[0]), digest, turned, black=deep and decoded.max() < 16)
+    turned = pixels.swaps_sides(layout.orientation)
+    if ends.endswith((_JPEG_END, _PNG_END)) and not layout.is_deep:
+        return Header(layout.size, digest, turned, black=False)
+    image, is_blank = _to_pixels(text.read_bytes(path, MAX_BYTES), path)
+    return Header(size_of(image), digest, turned, black=is_blank)
 
 
 def read(path: str | Path) -> Array:
     """Decode an image at its full size."""
-    content = text.read_bytes(path, MAX_BYTES)
-    _open(io.BytesIO(content), path)
-    return _decode(content, path, cv2.IMREAD_ANYDEPTH | cv2.IMREAD_ANYCOLOR)
+    image, is_blank = _to_pixels(text.read_bytes(path, MAX_BYTES), path)
+    if is_blank:
+        _warn_of_blank(os.path.abspath(path))
+    return image
 
 
 def read_shrunk(path: str, size: Size, long_side: int) -> Array:
     """Decode an image whose `size` is known, and shrink it. A large JPEG is decoded at a fraction of its size."""
     content = text.read_bytes(path, MAX_BYTES)
-    # The margin leaves the last step of the way to our own filter.
-    factors = [factor for factor in _REDUCED if max(size) / factor >= 1.5 * long_side]
-    factor = factors[0] if factors and content.startswith(_JPEG_START) else 1
-    image = _decode(content, path, _REDUCED.get(factor, cv2.IMREAD_ANYDEPTH | cv2.IMREAD_ANYCOLOR))
-    if any(abs(found - side / factor) > 1 for found, side in zip(image.shape[1::-1], size, strict=True)):
+    factor = 1
+    if content.startswith(_JPEG_START):
+        largest = max(size) / (_SHRINK_MARGIN * long_side)
+        factor = max((factor for factor in _DECODING_FLAGS if factor <= largest), default=1)
+    image, is_blank = _to_pixels(content, path, factor)
+    if is_blank:
+        _warn_of_blank(path)
+    if any(abs(found - side / factor) > 1 for found, side in zip(size_of(image), size, strict=True)):
         raise InputError("its size has changed since the dataset was scanned", "Run again without --trust-index.", path)
     return resize(image, shrunk_size(size, long_side))
 
@@ -95,7 +122,10 @@ def from_pil(image: Image.Image) -> Array:
     image.load()  # a PNG's EXIF may follow its pixels
     is_deep = image.mode.startswith(("I", "F"))
     stored = np.asarray(image if is_deep else image.convert("RGB"))
-    return pixels.turn_upright(as_rgb(stored), pixels.orientation_of(image))
+    rgb = as_rgb(stored)
+    if (is_deep or image.has_transparency_data) and pixels.is_blank(stored, rgb):
+        _warn_of_blank(getattr(image, "filename", "") or "a PIL image")
+    return pixels.turn_upright(rgb, pixels.orientation_of(image))
 
 
 def size_of(image: Array) -> Size:
@@ -195,59 +225,100 @@ class Letterbox:
         return Placement(original, scaled, (width, height))
 
 
-def _open(file: IO[bytes], path: str | Path) -> ImageFile.ImageFile:
-    too_large = InputError(
-        f"it has more than the limit of {MAX_PIXELS:,} pixels", "Shrink it or cut it into tiles.", path
-    )
+def _to_pixels(content: bytes, path: str | Path, factor: int = 1) -> tuple[Array, bool]:
+    """The one way from a file to pixels. Also tells whether its depth or its transparency has left them blank."""
+    layout = _read_layout(io.BytesIO(content), content[:_SAMPLE_BYTES], path)
+    stored = _decode(content, _DECODING_FLAGS[factor] | cv2.IMREAD_IGNORE_ORIENTATION)
+    if stored is None:
+        is_unusual = layout.is_deep and not content.startswith(b"\x89PNG")
+        cause = "the image is cut off or damaged" + (", or has channels that cannot be decoded" if is_unusual else "")
+        raise InputError(cause, _REPLACE, path)
+    image = as_rgb(stored, order="BGR")
+    is_blank = (stored.dtype != np.uint8 or layout.has_alpha) and pixels.is_blank(stored, image)
+    return pixels.turn_upright(image, layout.orientation), is_blank
+
+
+@functools.cache
+def _warn_of_blank(title: str) -> None:
+    """Once in each process, which may be a loader's worker or any rank."""
+    console.warn_from_any_rank(f"{title} reads as a blank image. Check its values, and save it as 8-bit RGB.")
+
+
+def _read_layout(file: IO[bytes], start: bytes, path: str | Path) -> _Layout:
+    """`start` is the file's first bytes."""
+    if size := _plain_jpeg_size(start):
+        return _Layout(size)
     try:
-        image = Image.open(file, formats=("JPEG", "PNG", "BMP", "TIFF", "WEBP"))
+        layout = _layout_by_pillow(file)
     except Image.DecompressionBombError:
-        raise too_large from None
+        raise _too_large(path) from None
     except Exception:  # Pillow's parsers raise whatever a damaged file leads them into
-        raise InputError("not an image that can be read", _REPLACE, path) from None
-    if image.width * image.height > MAX_PIXELS:
-        raise too_large
-    return image
+        layout = _unusual_tiff_layout(file, path)
+    if math.prod(layout.size) > MAX_PIXELS:
+        raise _too_large(path)
+    return layout
+
+
+def _layout_by_pillow(file: IO[bytes]) -> _Layout:
+    image = Image.open(file, formats=_FORMATS)
+    is_deep = image.mode.startswith(("I", "F")) or ";16" in str(image.tile)
+    if image.format == "PNG" and "exif" not in image.info and math.prod(image.size) <= MAX_PIXELS:
+        file.seek(max(file.seek(0, os.SEEK_END) - _PNG_TAIL_BYTES, 0))
+        if _PNG_EXIF in file.read():
+            image.load()  # Pillow finds EXIF that follows the pixels only by decoding them
+    orientation = pixels.orientation_of(image)
+    size = (image.height, image.width) if pixels.swaps_sides(orientation) else image.size
+    return _Layout(size, orientation, is_deep, image.has_transparency_data)
+
+
+def _unusual_tiff_layout(file: IO[bytes], path: str | Path) -> _Layout:
+    """Pillow opens no TIFF of float64 or of deep signed or float colour, but reads its tags. Any other is refused."""
+    content = what_it_is(path)
+    if content == "a TIFF image":
+        with suppress(Exception):
+            file.seek(0)
+            tags = Image.Exif()
+            tags.load_from_fp(file)
+            return _Layout((int(tags[_TIFF_WIDTH]), int(tags[_TIFF_HEIGHT])), is_deep=True)
+    if content in _IMAGE_CONTENTS:
+        raise InputError("the image is cut off or damaged", _REPLACE, path)
+    if content.endswith(" image"):
+        raise InputError(f"not an image that can be read: it is {content}", "Convert it to JPEG or PNG.", path)
+    raise InputError("not an image that can be read" + (f": it is {content}" if content else ""), _REPLACE, path)
+
+
+def _too_large(path: str | Path) -> InputError:
+    return InputError(f"it has more than the limit of {MAX_PIXELS:,} pixels", "Shrink it or cut it into tiles.", path)
 
 
 def _plain_jpeg_size(start: bytes) -> Size | None:
     """The size of an ordinary JPEG that has no EXIF, from its first bytes. Pillow would take half of a scan's time."""
-    at = 2
-    while start.startswith(_JPEG_START) and at + 9 <= len(start):
-        marker, length, bits, height, width = struct.unpack_from(">HHBHH", start, at)
-        if marker in _FRAME_MARKERS and bits == 8 and 0 < width * height <= MAX_PIXELS:
+    if not start.startswith(_JPEG_START):
+        return None
+    position = len(_JPEG_START)
+    while position + _JPEG_SEGMENT.size <= len(start):
+        marker, length, bits, height, width = _JPEG_SEGMENT.unpack_from(start, position)
+        if marker in _JPEG_FRAME_MARKERS and bits == 8 and 0 < width * height <= MAX_PIXELS:
             return width, height
-        if marker not in _IDLE_MARKERS:
+        if marker not in _JPEG_IDLE_MARKERS:
             break
-        at += 2 + length
+        position += 2 + length  # the length leaves out the marker's two bytes
     return None
 
 
-def _upright_size(image: Image.Image) -> tuple[Size, bool]:
-    """Pillow turns the size of a TIFF itself, and of no other format."""
-    orientation = 1
-    if content := image.info.get("exif"):
-        exif = Image.Exif()
-        with suppress(Exception):  # damaged EXIF turns nothing
-            exif.load(content)
-            orientation = exif.get(_ORIENTATION, 1)
-    turned = orientation in (5, 6, 7, 8) and image.format != "TIFF"
-    return (image.height, image.width) if turned else image.size, turned
+def _decode(content: bytes, flags: int) -> Array | None:
+    """The stored values in OpenCV's order of channels, or None if the file is cut off or damaged."""
 
-
-def _decode(content: bytes, path: str | Path, flags: int) -> Array:
     def attempt(ending: bytes = b"") -> Array | None:
         with suppress(cv2.error):
             return cv2.imdecode(np.frombuffer(content + ending, np.uint8), flags)
         return None
 
-    if not content.startswith(_JPEG_START) or content.rfind(_JPEG_END) > content.rfind(_JPEG_SCAN):
-        image = attempt()
-    else:
-        # A JPEG that lacks only its end marker decodes the same whatever follows. One that is cut off does not.
-        image, padded = attempt(_JPEG_END), attempt(b"\x55" * 64 + _JPEG_END)
-        if image is not None and not np.array_equal(image, padded):  # type: ignore[arg-type]
-            image = None
-    if image is None:
-        raise InputError("the image is cut off or damaged", _REPLACE, path)
-    return as_rgb(image, order="BGR")
+    lacks_end_marker = content.startswith(_JPEG_START) and content.rfind(_JPEG_END) <= content.rfind(_JPEG_SCAN)
+    if not lacks_end_marker:
+        return attempt()
+    # A JPEG that lacks only its end marker decodes the same whatever follows. One that is cut off does not.
+    image = attempt(_JPEG_END)
+    padded = attempt(b"\x55" * 64 + _JPEG_END)
+    is_whole = image is not None and padded is not None and np.array_equal(image, padded)
+    return image if is_whole else None

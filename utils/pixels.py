@@ -15,6 +15,7 @@ _ORIENTATION_TAG = 0x0112
 # For each EXIF orientation: whether rows and columns swap, and then cv2.flip's code for the mirroring, if any.
 _TURNS = {2: (False, 1), 3: (False, -1), 4: (False, 0), 5: (True, None), 6: (True, 1), 7: (True, -1), 8: (True, 0)}
 _USUAL_BITS = (8, 10, 12, 14, 16)
+_USUAL_SIGNED_BITS = (8, 10, 12, 14, 15, 16)
 _OUTLIER_SHARE = 1e-4  # of the pixels, at each end of the range: hot and dead ones
 _FLOAT_OVERSHOOT = 0.1  # of the range, at each end: resampling and sharpening leave such values
 _MIN_GREY_LEVELS = 32
@@ -97,13 +98,12 @@ def _value_range(image: Array) -> tuple[float, float]:
 
 def _usual_gain(low: float, high: float, dtype: np.dtype[np.generic]) -> float:
     """Grey levels per unit in the smallest usual range that holds these values, or 0 if none does."""
-    ranges = [(2.0**bits - 1, 2.0 ** (8 - bits)) for bits in _USUAL_BITS]
+    depths = _USUAL_SIGNED_BITS if dtype.kind == "i" else _USUAL_BITS
+    ranges = [(2.0**bits - 1, 2.0 ** (8 - bits)) for bits in depths]
     overshoot = 0.0
     if dtype.kind == "f":
         ranges.insert(0, (1.0, 255.0))
         overshoot = _FLOAT_OVERSHOOT
-    elif dtype == np.int16:
-        ranges[-1] = (2.0**15 - 1, 2.0**-7)
     for white, gain in ranges:
         if low >= -overshoot * white and high <= (1 + overshoot) * white:
             return gain

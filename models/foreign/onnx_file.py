@@ -13,15 +13,18 @@ from torch import Tensor, nn
 
 from boxwright.models.detector import Detector
 from boxwright.models.heads.base import Predictions
-from boxwright.utils.errors import InputError, blame
+from boxwright.utils.errors import Failure, InputError, blame
 from boxwright.utils.images import Size
-from boxwright.utils.system import console, files
+from boxwright.utils.system import console, files, text
+from boxwright.utils.system.signatures import what_it_is
 
 FORMAT = 1
 INPUT = "images"
 OUTPUT = "output0"
 
 _LOG_ERRORS_ONLY = 3
+_OUR_KEYS = {"format", "layout", "data"}  # of the metadata: no other exporter writes all of them
+_MAX_BYTES = 2**31  # of any protobuf message
 
 
 class Deployed(nn.Module):
@@ -78,8 +81,21 @@ def _metadata(deployed: Deployed, example: Tensor) -> dict[str, str]:
         "layout": deployed.layout,
         "imgsz": list(example.shape[2:]),
         "data": model.data,
+        "task": "detect",  # Ultralytics wants this and the next
+        "batch": example.shape[0],
     }
     return {key: str(value) for key, value in metadata.items()}
+
+
+def is_our_export(path: Path) -> bool:
+    """Whether export.py wrote this file. A quantiser keeps the metadata, but names itself as the producer."""
+    onnx = _library("onnx")
+    try:
+        graph = onnx.load_from_string(path.read_bytes())
+    except Exception:  # protobuf's errors share no other base
+        return False
+    keys = {entry.key for entry in graph.metadata_props}
+    return graph.producer_name == "pytorch" and keys >= _OUR_KEYS
 
 
 class OnnxNetwork:
@@ -93,24 +109,36 @@ class OnnxNetwork:
         settings.intra_op_num_threads = torch.get_num_threads()
         settings.log_severity_level = _LOG_ERRORS_ONLY
         providers = _providers(runtime, device)
+        graph = content or text.read_bytes(path, _MAX_BYTES)
         try:
-            self.session = runtime.InferenceSession(content or path.read_bytes(), settings, providers=providers)
-            metadata = self.session.get_modelmeta().custom_metadata_map
+            self.session = runtime.InferenceSession(graph, settings, providers=providers)
+        except Exception:  # onnxruntime's errors share no other base
+            if content:
+                raise Failure("onnxruntime cannot load the export. Try another --opset, or no --half.") from None
+            raise _unloadable(path) from None
+        with blame(path):
+            self._read_metadata(self.session.get_modelmeta().custom_metadata_map)
+        (images,) = self.session.get_inputs()
+        batch, _, height, width = images.shape
+        self.batch_size: int | None = batch if isinstance(batch, int) else None
+        self.fixed_size: Size | None = (width, height) if isinstance(height, int) else None
+        self.dtype = torch.float16 if "float16" in images.type else torch.float32
+
+    def _read_metadata(self, metadata: dict[str, str]) -> None:
+        if "layout" in metadata:
+            files.check_format(metadata.get("format"), FORMAT)
+        try:
             names_by_number = ast.literal_eval(metadata["names"])
             self.names: tuple[str, ...] = tuple(str(name) for name in names_by_number.values())
             self.stride = int(metadata["stride"])
             self.layout = metadata["layout"]
             self.data = metadata["data"]
             self.image_size: int = max(json.loads(metadata["imgsz"]))
-        except Exception:  # onnxruntime's errors share no other base
-            raise InputError("not a whole ONNX file from export.py", "Export the model again.", path) from None
-        with blame(path):
-            files.check_format(metadata.get("format"), FORMAT)
-        (images,) = self.session.get_inputs()
-        batch, _, height, width = images.shape
-        self.batch_size: int | None = batch if isinstance(batch, int) else None
-        self.fixed_size: Size | None = (width, height) if isinstance(height, int) else None
-        self.dtype = torch.float16 if "float16" in images.type else torch.float32
+        except (KeyError, ValueError, SyntaxError, TypeError, AttributeError):
+            raise InputError(
+                "it is an ONNX model without the metadata that export.py writes",
+                "Give the weights that it was made from, or export them with export.py.",
+            ) from None
 
     def run(self, images: Tensor) -> Tensor:
         """The file's output for any number of images. A fixed batch is filled up with repeats."""
@@ -130,6 +158,15 @@ class OnnxNetwork:
         else:
             objectness, class_scores = torch.ones_like(rows[..., :1]), rows[..., 4:]
         return Predictions(boxes, objectness, class_scores)
+
+
+def _unloadable(path: Path) -> InputError:
+    content = what_it_is(path)
+    if content in ("", "an ONNX model"):
+        return InputError(
+            "not a whole ONNX file, or one that this onnxruntime cannot run", "Export the model again.", path
+        )
+    return InputError(f"not an ONNX model: it is {content}", "Check the file's name and where it came from.", path)
 
 
 def _providers(runtime: Any, device: torch.device) -> list[Any]:

@@ -1,44 +1,104 @@
-"""Names for outputs, such that no two inputs share one."""
+"""Names for outputs, such that no two inputs share one, even on a filesystem that ignores case."""
 
-import itertools
 import os
 import re
 from collections import Counter
-from collections.abc import Collection, Sequence
-from pathlib import Path
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+from boxwright.utils.system import text
+
+_CLASS_LIST = "classes"  # the stem of the list of names, which lies among the label files
+_NUMBER_AT_END = re.compile(r"_\d+$")
+_MAX_NAME_LENGTH = 60
+_UNSAFE = re.compile(r'[\x00-\x1f/\\:*?"<>|]|^\.|[. ]$')
+_WINDOWS_DEVICES = ("con", "nul", "aux", "prn")
 
 
-def output_stems(paths: Sequence[str], videos: Collection[str] = ()) -> dict[str, str]:
-    """A relative name for each file: its path below their common folder, with its suffix only where that is needed.
+class OutputName(NamedTuple):
+    """What one input's outputs are called, relative to their folder."""
 
-    A video's frames are named `<stem>_<frame>`, and `classes` is the list of names, so no image may be called either.
+    stem: str  # of its label file and crops
+    file: str  # of its drawn copy
+
+
+def output_names(files: Sequence[str], videos: Collection[int] = ()) -> list[OutputName]:
+    """Names for files with these relative paths. `videos` are the positions of those whose frames are numbered.
+
+    A stem is the path without its suffix. Where that clashes, it keeps the suffix, and where case alone tells two
+    paths apart, the later one gets a number.
     """
-    absolute = {path: Path(os.path.abspath(path)) for path in paths}
-    folders = {path.parent.parts for path in absolute.values()}
-    depth = len(list(itertools.takewhile(lambda parts: len(set(parts)) == 1, zip(*folders, strict=False))))
-    relative = {path: Path(*(part.strip(":\\") for part in full.parts[depth:])) for path, full in absolute.items()}
-    stems = {path: short.with_suffix("").as_posix() for path, short in relative.items()}
-    counts = Counter(stem.casefold() for stem in ["classes", *stems.values()])
-    video_stems = {stems[video] for video in videos}
-    return {
-        path: relative[path].as_posix()
-        if counts[stem.casefold()] > 1 or re.sub(r"_\d+$", "", stem) in video_stems - {stem}
-        else stem
-        for path, stem in stems.items()
-    }
+    files = distinct(files)
+    stems = [PurePosixPath(file).with_suffix("").as_posix() for file in files]
+    while True:
+        counts = Counter(_key(stem) for stem in [_CLASS_LIST, *stems])
+        frame_prefixes = {f"{_key(stems[video])}_" for video in videos}
+        clashing = [
+            position
+            for position, stem in enumerate(stems)
+            if stem != files[position] and (counts[_key(stem)] > 1 or _key(stem).rstrip("0123456789") in frame_prefixes)
+        ]
+        if not clashing:
+            return [OutputName(stem, file) for stem, file in zip(stems, files, strict=True)]
+        for position in clashing:
+            stems[position] = files[position]
 
 
-def safe_names(names: Sequence[str]) -> list[str]:
-    """Each name as one part of a path, on any system. Those that come out alike are numbered."""
-    safe = [
-        re.sub(
-            r'[\x00-\x1f/\\:*?"<>|]|^\.|[. ]$|(?<=^con)$|(?<=^nul)$|(?<=^aux)$|(?<=^prn)$',
-            "_",
-            name[:60],
-            flags=re.IGNORECASE,
-        )
-        or "_"
-        for name in names
-    ]
-    counts = Counter(name.casefold() for name in safe)
-    return [f"{name}_{number}" if counts[name.casefold()] > 1 else name for number, name in enumerate(safe)]
+def output_stems(paths: Sequence[str]) -> dict[str, str]:
+    """The stem of each image's label file."""
+    unique = list(dict.fromkeys(paths))
+    return {path: name.stem for path, name in zip(unique, output_names(relative_paths(unique)), strict=True)}
+
+
+def relative_paths(paths: Sequence[str]) -> list[str]:
+    """Each file's path below the folder that all of them share. On Windows, that may begin with a drive's letter."""
+    absolute = [Path(os.path.abspath(path)) for path in paths]
+    depth = 0
+    for parts in zip(*{path.parent.parts for path in absolute}, strict=False):
+        if len(set(parts)) > 1:
+            break
+        depth += 1
+    return ["/".join(part.strip(":\\") for part in path.parts[depth:]) for path in absolute]
+
+
+def without_number(stem: str) -> str:
+    """The stem of the video that a frame is from, or of the image that a crop is from."""
+    return _NUMBER_AT_END.sub("", stem)
+
+
+def safe_name(name: str) -> str:
+    """A name as one part of a path, on any system."""
+    safe = _UNSAFE.sub("_", name[:_MAX_NAME_LENGTH])
+    return f"{safe}_" if not safe or safe.lower() in _WINDOWS_DEVICES else safe
+
+
+def safe_names(names: Iterable[str]) -> list[str]:
+    """Each name as one part of a path. Those that come out alike are numbered by their position."""
+    safe = [safe_name(name) for name in names]
+    counts = Counter(_key(name) for name in safe)
+    return distinct([f"{name}_{number}" if counts[_key(name)] > 1 else name for number, name in enumerate(safe)])
+
+
+def distinct(names: Sequence[str]) -> list[str]:
+    """The names, with `~2`, `~3`... before the suffix of each that a filesystem could take for an earlier one."""
+    taken = {_key(name) for name in names}
+    seen = set()
+    result = []
+    for name in names:
+        chosen = name
+        if _key(name) in seen:
+            stem, suffix = os.path.splitext(name)
+            number = 2
+            while _key(chosen) in taken:
+                chosen = f"{stem}~{number}{suffix}"
+                number += 1
+            taken.add(_key(chosen))
+        seen.add(_key(name))
+        result.append(chosen)
+    return result
+
+
+def _key(name: str) -> str:
+    """Equal for names that macOS or Windows takes for the same file."""
+    return text.normal(name).casefold()

@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -14,14 +13,14 @@ from boxwright.utils import images
 from boxwright.utils.boxes import Array, Detections
 from boxwright.utils.errors import InputError
 from boxwright.utils.media import window
-from boxwright.utils.media.names import safe_names
+from boxwright.utils.media.label_folder import require_no_dataset
+from boxwright.utils.media.names import safe_names, without_number
 from boxwright.utils.media.reader import BATCH_SIZE, Frame
 from boxwright.utils.media.sources import Source
 from boxwright.utils.media.video import VideoFile
 from boxwright.utils.report import drawing, tables
-from boxwright.utils.system import console
+from boxwright.utils.system import console, ownership
 
-_NUMBER_AT_END = re.compile(r"_\d+$")
 _CSV_HEADER = ("source", "frame", "time", "class", "confidence", "x1", "y1", "x2", "y2")
 
 
@@ -51,19 +50,25 @@ class Outputs:
         self.detection_count = 0
         self.closed = False  # the user has pressed q in the window
         self._crop_folders = [folder / "crops" / name for name in safe_names(names)]
+        self._csv_path = folder / "predictions.csv"
+        self._stems = {source.stem for source in sources}
+        self._video_stems = {source.stem for source in sources if not source.is_still}
         self._csv: tables.Rows | None = None
         self._videos: dict[Source, VideoFile] = {}
         self._pending: deque[Future[None]] = deque()
         self._stack = ExitStack()
 
     def __enter__(self) -> "Outputs":
-        self._refuse_sources_inside()
-        for file in list(self._earlier_labels_and_crops()):
+        earlier = list(self._earlier_labels_and_crops())
+        with ownership.unclaimed_if_refused(self.folder):
+            self._refuse_sources_inside()
+            self._refuse_others_files(earlier)
+        for file in earlier:
             file.unlink()
         if self.settings.labels:
             tables.write_class_names(self.folder / "labels", self.names)
         if self.settings.csv:
-            self._csv = self._stack.enter_context(tables.open_csv(self.folder / "predictions.csv", _CSV_HEADER))
+            self._csv = self._stack.enter_context(tables.open_csv(self._csv_path, _CSV_HEADER, required=True))
         self._stack.callback(self._close_videos)
         self._writer = self._stack.enter_context(ThreadPoolExecutor(1))
         return self
@@ -133,11 +138,10 @@ class Outputs:
         self._videos[source].write(picture)
 
     def _picture_path(self, source: Source) -> Path:
-        if not source.is_still:
-            return self.folder / f"{source.stem}.mp4"
-        if source.kind == "stream":
-            return self.folder / source.stem
-        return (self.folder / source.stem).with_name(Path(source.location).name)
+        """The drawn copies of sources in a folder `crops` make way for our own crops."""
+        if self.settings.crops and source.picture.casefold().startswith("crops/"):
+            return self.folder / "crops~" / source.picture
+        return self.folder / source.picture
 
     def _close_videos(self, keep_streams: bool = False) -> None:
         for source in list(self._videos):
@@ -146,21 +150,27 @@ class Outputs:
 
     def _earlier_labels_and_crops(self) -> Iterator[Path]:
         """Under --exist-ok, an earlier run may have left more frames and crops of these sources than this one will."""
-        stems = {source.stem for source in self.sources}
-        video_stems = {source.stem for source in self.sources if not source.is_still}
-
-        def is_of_a_source(stem: str) -> bool:
-            return stem in stems or _NUMBER_AT_END.sub("", stem) in video_stems
-
         if self.settings.labels:
             for file, stem in _files_and_stems(self.folder / "labels", "*.txt"):
-                if is_of_a_source(stem):
+                if self._is_of_a_source(stem):
                     yield file
         if self.settings.crops:
             for class_folder in (self.folder / "crops").glob("*"):
                 for file, stem_and_rank in _files_and_stems(class_folder, "*.jpg"):
-                    if is_of_a_source(_NUMBER_AT_END.sub("", stem_and_rank)):
+                    if self._is_of_a_source(without_number(stem_and_rank)):
                         yield file
+
+    def _is_of_a_source(self, stem: str) -> bool:
+        return stem in self._stems or without_number(stem) in self._video_stems
+
+    def _refuse_others_files(self, earlier: Sequence[Path]) -> None:
+        if self.settings.labels:
+            require_no_dataset(self.folder / "labels", self._is_of_a_source)
+        if self.settings.pictures:
+            ownership.require_ours(self._picture_path(source) for source in self.sources)
+        if self.settings.csv:
+            ownership.require_ours([self._csv_path])
+        ownership.require_ours(earlier)
 
     def _refuse_sources_inside(self) -> None:
         for source in self.sources:

@@ -18,6 +18,9 @@ from boxwright.utils.system import console
 
 BATCH_SIZE = 8
 RECONNECT_DELAYS = (0.5, 1, 2, 4)  # seconds
+SILENT_SECONDS = 3  # that a source may take before the wait is announced
+GIVE_UP_SECONDS = 60
+_JOIN_SECONDS = 12  # a little more than OpenCV takes to give up on an address
 _POLL_SECONDS = 0.2  # how soon a thread that waits notices a request to stop
 _WHOLE_SHARE = 0.9  # of the frames that a video states, which is often an estimate
 
@@ -73,7 +76,7 @@ class Reader:
     def __exit__(self, *_: object) -> None:
         self._closed.set()
         for thread in self._threads:
-            thread.join()
+            thread.join(max(_JOIN_SECONDS - thread.seconds_waited, _POLL_SECONDS))
         self._stack.close()
 
     def batches(self, should_stop: Callable[[], bool]) -> Iterator[list[Frame]]:
@@ -88,6 +91,8 @@ class Reader:
                     frames.append(item)
                 else:
                     ends.append(item)
+            for thread in self._threads:
+                thread.watch()
             all_ended = len(ends) == len(self._threads)
             has_caught_up = self._has_streams and self._queue.empty()
             if frames and (len(frames) == BATCH_SIZE or all_ended or has_caught_up):
@@ -109,10 +114,31 @@ class _ReadingThread(threading.Thread):
         self._stride = stride
         self._queue = frames
         self._closed = closed
+        self._source: Source | None = None
+        self._heard_at = time.monotonic()
+        self._announced: Source | None = None
+
+    @property
+    def seconds_waited(self) -> float:
+        """For the current source, since it last gave anything."""
+        return time.monotonic() - self._heard_at if self.is_alive() else 0
+
+    def watch(self) -> None:
+        """Called by the main thread, since a webcam, a pipe or a network disk can block this one for ever."""
+        source = self._source
+        if source is None or self.seconds_waited < SILENT_SECONDS:
+            return
+        if self._announced != source:
+            self._announced = source
+            console.notice(f"waiting for {source.title}, for at most {GIVE_UP_SECONDS} s.")
+        elif self.seconds_waited > GIVE_UP_SECONDS:
+            raise Failure(f"{source.title}: nothing came from it for {GIVE_UP_SECONDS} s. What came before is saved.")
 
     def run(self) -> None:
         try:
             for source in self._sources:
+                self._source = source
+                self._heard_at = time.monotonic()
                 for frame in self._frames(source):
                     if not self._put(frame):
                         return
@@ -123,6 +149,7 @@ class _ReadingThread(threading.Thread):
     def _put(self, item: Frame | _End) -> bool:
         """Whether the item was taken before the reader closed."""
         while not self._closed.is_set():
+            self._heard_at = time.monotonic()  # waiting for the model is no fault of the source
             with suppress(queue.Full):
                 self._queue.put(item, timeout=_POLL_SECONDS)
                 return True
@@ -142,9 +169,7 @@ class _ReadingThread(threading.Thread):
     def _video_frames(self, source: Source) -> Iterator[Frame]:
         capture = video.open_capture(source)
         if not capture.isOpened():
-            raise InputError(
-                "it cannot be opened as a video", "Check the file, or the address and its password.", source.title
-            )
+            raise video.unreadable(source)
         started = time.monotonic()
         rate = video.frame_rate(capture, source)
         stated_count = 1 if source.is_still else capture.get(cv2.CAP_PROP_FRAME_COUNT)
@@ -159,6 +184,7 @@ class _ReadingThread(threading.Thread):
                     capture.release()
                     capture = self._reconnect(source)
                 count += 1
+                self._heard_at = time.monotonic()
                 if (count - 1) % self._stride:
                     continue
                 is_decoded, image = capture.retrieve()
@@ -168,7 +194,11 @@ class _ReadingThread(threading.Thread):
                     yield Frame(source, images.as_rgb(image, "BGR"), number, seconds, rate / self._stride)
         finally:
             capture.release()
-        if count < _WHOLE_SHARE * stated_count and not self._closed.is_set():
+        if self._closed.is_set():
+            return
+        if not count:
+            raise video.unreadable(source)
+        if count < _WHOLE_SHARE * stated_count:
             console.warn(f"{source.title}: it ends after {count:,} of the {stated_count:,.0f} frames that it states.")
 
     def _reconnect(self, source: Source) -> cv2.VideoCapture:

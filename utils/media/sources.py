@@ -11,8 +11,10 @@ from typing import Literal
 from boxwright.utils import images
 from boxwright.utils.data.sources import paths
 from boxwright.utils.errors import InputError, blame
-from boxwright.utils.media.names import output_stems, safe_names
+from boxwright.utils.media.names import output_names, relative_paths, safe_name
 from boxwright.utils.system import console, text
+
+Kind = Literal["image", "video", "stream"]
 
 VIDEO_SUFFIXES = frozenset(
     {".mp4", ".avi", ".mov", ".mkv", ".webm", ".m4v", ".mpg", ".mpeg", ".wmv", ".ts", ".asf", ".gif"}
@@ -25,9 +27,10 @@ _SECRET_IN_PATH = re.compile(r"(pass(word|wd)?|pwd|token)=[^&/]*", re.IGNORECASE
 
 @dataclass(frozen=True)
 class Source:
-    kind: Literal["image", "video", "stream"]
+    kind: Kind
     location: str  # a path, an address or a webcam's number
-    stem: str  # of its outputs, unique among the sources
+    stem: str  # of its label files and crops, unique among the sources
+    picture: str  # the name of its drawn image or video, likewise
 
     @property
     def title(self) -> str:
@@ -37,7 +40,7 @@ class Source:
     @property
     def is_still(self) -> bool:
         """Whether it is one image, in a file or at an address."""
-        return paths.suffix(self.title) in images.SUFFIXES
+        return _is_still(self.title)
 
 
 def find_sources(source: str, skip: Path) -> list[Source]:
@@ -61,18 +64,31 @@ def find_sources(source: str, skip: Path) -> list[Source]:
 
 
 def _named_sources(files: list[str], streams: list[str]) -> list[Source]:
-    videos = {file for file in files if paths.suffix(file) in VIDEO_SUFFIXES}
-    stems = output_stems(files, videos)
-    sources = [Source("video" if file in videos else "image", file, stems[file]) for file in files]
-    stream_stems = safe_names([_stream_name(stream) for stream in streams])
-    return sources + [Source("stream", stream, stem) for stream, stem in zip(streams, stream_stems, strict=True)]
+    locations = files + streams
+    file_names = relative_paths(files) + [_stream_file_name(stream) for stream in streams]
+    videos = {position for position, name in enumerate(file_names) if not _is_still(name)}
+    sources = []
+    for position, name in enumerate(output_names(file_names, videos)):
+        is_video = position in videos
+        kind: Kind = "stream" if position >= len(files) else "video" if is_video else "image"
+        picture = f"{name.stem}.mp4" if is_video else name.file
+        sources.append(Source(kind, locations[position], name.stem, picture))
+    return sources
 
 
-def _stream_name(stream: str) -> str:
+def _stream_file_name(stream: str) -> str:
+    """A name with a suffix, as if the stream were a file."""
     if stream.isdecimal():
-        return f"webcam{stream}"
+        return f"webcam{stream}.mp4"
     _scheme, _, place = _without_secrets(stream).partition("://")
-    return f"stream_{place}"
+    name = safe_name(f"stream_{place}")
+    if not _is_still(place):
+        return f"{name}.mp4"
+    return name if _is_still(name) else name + paths.suffix(place)
+
+
+def _is_still(name: str) -> bool:
+    return paths.suffix(name) in images.SUFFIXES
 
 
 def _expand(written: str, roots: list[Path], skip: str, in_list: bool = False) -> Iterator[str]:

@@ -10,9 +10,10 @@ import numpy as np
 
 from boxwright.utils.boxes import Detections
 from boxwright.utils.data.split import Split
+from boxwright.utils.media.label_folder import require_no_dataset
 from boxwright.utils.media.names import output_stems
 from boxwright.utils.report import tables
-from boxwright.utils.system import files
+from boxwright.utils.system import files, ownership
 
 OnImage = Callable[[int, Detections], None]
 
@@ -20,7 +21,9 @@ OnImage = Callable[[int, Detections], None]
 @contextmanager
 def coco_results(path: Path, split: Split, category_ids: dict[str, Any]) -> Iterator[OnImage]:
     """Write detections in COCO's result format as they come."""
-    with files.atomic(path) as file:
+    with ownership.unclaimed_if_refused(path.parent):
+        ownership.require_ours([path])
+    with files.atomic(path, required=True) as file:
         separator = b""
 
         def write(image: int, found: Detections) -> None:
@@ -44,6 +47,9 @@ def _coco_rows(found: Detections, image_id: Any, category_ids: dict[str, Any]) -
 def label_files(folder: Path, split: Split, names: Sequence[str], confidences: bool) -> OnImage:
     """Write `classes.txt` now, and each image's detections as a label file when they come."""
     stems = output_stems([split.path(image) for image in range(len(split))])
+    label_stems = set(stems.values())
+    with ownership.unclaimed_if_refused(folder.parent):
+        require_no_dataset(folder, lambda stem: stem in label_stems)
     tables.write_class_names(folder, names)
 
     def write(image: int, found: Detections) -> None:

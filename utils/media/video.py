@@ -9,8 +9,10 @@ import cv2
 
 from boxwright.utils import images
 from boxwright.utils.boxes import Array
-from boxwright.utils.errors import Failure
+from boxwright.utils.errors import Failure, InputError
 from boxwright.utils.media.sources import Source
+from boxwright.utils.system import ownership
+from boxwright.utils.system.signatures import what_it_is
 
 USUAL_RATE = 30.0  # frames a second, where a video gives no hint at all
 
@@ -36,7 +38,26 @@ def open_capture(source: Source) -> cv2.VideoCapture:
     if source.location.isdecimal():
         return cv2.VideoCapture(int(source.location))
     timeouts = [cv2.CAP_PROP_OPEN_TIMEOUT_MSEC, _TIMEOUT_MS, cv2.CAP_PROP_READ_TIMEOUT_MSEC, _TIMEOUT_MS]
-    return cv2.VideoCapture(source.location, cv2.CAP_FFMPEG, timeouts)
+    capture = cv2.VideoCapture(source.location, cv2.CAP_FFMPEG, timeouts)
+    capture.set(cv2.CAP_PROP_ORIENTATION_AUTO, 1)  # OpenCV 4.11 alone ignores a phone's rotation tag by default
+    return capture
+
+
+def unreadable(source: Source) -> InputError:
+    """Why a source gave no frame, as far as that can be told."""
+    if source.kind == "stream":
+        return InputError(
+            "it does not answer, or not with a video", "Check the address and its password.", source.title
+        )
+    try:
+        content = "" if Path(source.location).is_fifo() else what_it_is(source.location)
+    except OSError as error:
+        return InputError(f"cannot be read: {error.strerror}", "Check the path and its permissions.", source.title)
+    if content in ("", "a video"):
+        return InputError(
+            "the video is cut off or damaged, or its codec is unknown", "Convert it to MP4.", source.title
+        )
+    return InputError(f"not a video that can be read: it is {content}", "Replace or remove the file.", source.title)
 
 
 def frame_rate(capture: cv2.VideoCapture, source: Source) -> float:
@@ -65,14 +86,23 @@ class VideoFile:
         self.path = path
         self.size = size
         path.parent.mkdir(parents=True, exist_ok=True)
+        if not ownership.may_replace(path):
+            raise ownership.refusal(path)
+        ownership.record(path)
+        path.unlink(missing_ok=True)  # OpenCV writes in place, and so through any link
+        # The codec would drop the last column or row of an odd size, so that one is repeated.
+        width, height = size
+        self._extra_columns, self._extra_rows = width % 2, height % 2
+        even_size = (width + self._extra_columns, height + self._extra_rows)
         # The codec keeps the rate as a fraction with 16 bits above the line, and refuses one that needs more.
         rounded_rate = float(f"{rate:.4g}")
-        self._writer = cv2.VideoWriter(str(path), cv2.VideoWriter.fourcc(*"mp4v"), rounded_rate, size)
+        self._writer = cv2.VideoWriter(str(path), cv2.VideoWriter.fourcc(*"mp4v"), rounded_rate, even_size)
         if not self._writer.isOpened():
             raise Failure(f"{path}: the video cannot be written. Check the folder, or add --nosave.")
 
     def write(self, picture: Array) -> None:
         picture = images.resize(picture, self.size)  # a stream may come back at another size
+        picture = cv2.copyMakeBorder(picture, 0, self._extra_rows, 0, self._extra_columns, cv2.BORDER_REPLICATE)
         self._writer.write(cv2.cvtColor(picture, cv2.COLOR_RGB2BGR))
 
     def close(self) -> None:

@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 
 from boxwright.utils.boxes import Detections, to_centres
-from boxwright.utils.errors import Failure
 from boxwright.utils.images import Size
-from boxwright.utils.system import console, files
+from boxwright.utils.system import files
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")  # a spreadsheet would run a cell that starts so
 
@@ -28,8 +27,8 @@ class Rows:
 
 
 @contextmanager
-def open_csv(path: Path, header: Sequence[str]) -> Iterator[Rows]:
-    with files.atomic(path) as file:
+def open_csv(path: Path, header: Sequence[str], required: bool = False) -> Iterator[Rows]:
+    with files.atomic(path, required=required) as file:
         stream = io.TextIOWrapper(file, "utf-8", "backslashreplace", newline="")
         try:
             rows = Rows(stream)
@@ -46,13 +45,8 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Iterable[Any]]) 
 
 
 def refresh_csv(path: Path, header: Sequence[str], rows: Iterable[Iterable[Any]]) -> None:
-    """Write a table that will be written whole again. On Windows, Excel holds a file that it shows."""
-    try:
-        write_csv(path, header, rows)
-    except Failure as failure:
-        if not isinstance(failure.__context__, PermissionError):
-            raise
-        console.warn(f"{path} is held by another program, and is left as it is for now.")
+    """Write a table that will be written whole again."""
+    write_csv(path, header, rows)
 
 
 def write_labels(path: Path, detections: Detections, size: Size, confidences: bool, corners: bool = False) -> None:

@@ -5,7 +5,10 @@ import importlib.metadata
 import itertools
 import json
 import os
-from collections.abc import Iterator
+import signal
+import threading
+import time
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
@@ -14,9 +17,15 @@ import filelock
 import yaml
 
 from boxwright.utils.errors import Failure, InputError, suggest
-from boxwright.utils.system import console
+from boxwright.utils.system import console, ownership
+from boxwright.utils.system.processes import STOP_SIGNALS
 
 PACKAGE = Path(__file__).resolve().parents[2]
+
+_REPORT_SUFFIXES = (".csv", ".json", ".yaml", ".png", ".jpg", ".html")
+_REPLACE_DELAYS = (0.02, 0.05, 0.15, 0.5)  # seconds
+_SILENT_WAIT_SECONDS = 2.0
+_temporaries: set[Path] = set()  # that this process is writing
 
 
 def version() -> str:
@@ -44,21 +53,71 @@ def may_be_packaged(name: str) -> bool:
 
 
 @contextmanager
-def atomic(path: Path, sync: bool = True) -> Iterator[IO[bytes]]:
-    """Write a file under a temporary name, sync it and rename it: `path` is always the old whole or the new whole."""
+def atomic(path: Path, sync: bool = True, required: bool = False) -> Iterator[IO[bytes]]:
+    """Write a file under a temporary name, sync it and rename it: `path` is always the old whole or the new whole.
+
+    It never replaces somebody else's file in an output folder. A report (a table, plot or status) that cannot be
+    replaced gets a warning, unless it is `required`. Any other file ends the command.
+    """
+    is_report = path.suffix in _REPORT_SUFFIXES and not required
     path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{path.name[:100]}.{os.getpid()}.tmp")
     try:
-        with temporary.open("wb") as file:
-            yield file
-            file.flush()
-            if sync:
-                os.fsync(file.fileno())
-        temporary.replace(path)
+        with _temporary_for(path) as temporary:
+            with temporary.open("wb") as file:
+                yield file
+                file.flush()
+                if sync:
+                    os.fsync(file.fileno())
+            if ownership.may_replace(path):
+                ownership.record(path, temporary)  # first, so that a crash leaves no file of ours unlisted
+                _replace(temporary, path, is_report)
+            elif is_report:
+                console.warn(f"{path} is not Boxwright's, and is left as it is. Move it away to get this report.")
+            else:
+                raise ownership.refusal(path)
     except OSError as error:
         raise Failure(f"{path}: cannot be written: {error.strerror}. Make room or fix its permissions.") from None
+
+
+def _replace(temporary: Path, path: Path, is_report: bool) -> None:
+    """On Windows, a file cannot be replaced while an indexer or a viewer has it open."""
+    try:
+        for delay in _REPLACE_DELAYS:
+            with suppress(PermissionError):
+                temporary.replace(path)
+                return
+            time.sleep(delay)
+        temporary.replace(path)
+    except PermissionError:
+        if not is_report:
+            raise
+        console.warn(f"{path} is held by another program, and is left as it is for now.")
+
+
+@contextmanager
+def _temporary_for(path: Path) -> Iterator[Path]:
+    """A name beside `path` whose file is removed at the end, even by a signal that would kill the process at once."""
+    temporary = path.with_name(f".{path.name[:100]}.{os.getpid()}.tmp")
+    may_listen = threading.current_thread() is threading.main_thread()
+    fatal = [number for number in STOP_SIGNALS if may_listen and signal.getsignal(number) == signal.SIG_DFL]
+    for number in fatal:
+        signal.signal(number, _clean_up_and_die)
+    _temporaries.add(temporary)
+    try:
+        yield temporary
     finally:
         temporary.unlink(missing_ok=True)
+        _temporaries.discard(temporary)
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)
+
+
+def _clean_up_and_die(number: int, _frame: object) -> None:
+    for temporary in list(_temporaries):
+        with suppress(OSError):
+            temporary.unlink()
+    signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)
 
 
 def sweep(folder: Path, name: str = "*") -> None:
@@ -89,8 +148,16 @@ def sha256(path: str | Path) -> str:
     return digest.hexdigest()
 
 
-def output_folder(project: str, name: str, exist_ok: bool) -> Path:
-    """Create project/name, or the first free one of name2, name3... Two commands never get the same new folder."""
+def output_folder(
+    project: str,
+    name: str,
+    exist_ok: bool,
+    writes: Iterable[str] = ownership.RUN_FILES,
+) -> Path:
+    """Create project/name, or the first free one of name2, name3... Two commands never get the same new folder.
+
+    `writes` are glob patterns for what the command will write. Somebody else's file that matches one is refused.
+    """
     first = Path(project, name).expanduser()
     first.parent.mkdir(parents=True, exist_ok=True)
     folder = first
@@ -99,6 +166,7 @@ def output_folder(project: str, name: str, exist_ok: bool) -> Path:
             folder.mkdir(exist_ok=exist_ok)
             break
         folder = Path(f"{first}{next_number}")
+    ownership.claim_folder(folder, writes)
     return folder
 
 
@@ -120,10 +188,10 @@ def try_lock(held: filelock.BaseFileLock) -> bool:
 
 @contextmanager
 def locked(path: Path, timeout: float = -1) -> Iterator[None]:
-    """Hold a lock, or raise TimeoutError. Where the filesystem has no locks, warn and go on."""
+    """Hold a lock, or raise TimeoutError. A long wait is announced. Without locks, warn and go on."""
     held = lock(path)
     try:
-        held.acquire(timeout)
+        _acquire(held, path, timeout)
     except TimeoutError:
         raise
     except (OSError, NotImplementedError):
@@ -132,6 +200,17 @@ def locked(path: Path, timeout: float = -1) -> Iterator[None]:
         yield
     finally:
         held.release()
+
+
+def _acquire(held: filelock.BaseFileLock, path: Path, timeout: float) -> None:
+    if 0 <= timeout <= _SILENT_WAIT_SECONDS:
+        held.acquire(timeout)
+        return
+    try:
+        held.acquire(_SILENT_WAIT_SECONDS)
+    except TimeoutError:
+        console.notice(f"waiting for another command, which holds the lock {path}.")
+        held.acquire(timeout if timeout < 0 else timeout - _SILENT_WAIT_SECONDS)
 
 
 def check_format(found: object, newest: int) -> None:
