@@ -14,6 +14,7 @@ from boxwright.models.layers import PROBE_SIDE, build_layers, parameter_count
 from boxwright.models.spec import ModelSpec
 from boxwright.utils.errors import InputError
 from boxwright.utils.options.hyp import Hyp
+from boxwright.utils.plugin import NO_PLUGIN, Plugin
 from boxwright.utils.training.loss import Loss
 
 NORM_MOMENTUM = 0.03
@@ -25,11 +26,14 @@ class Detector(nn.Module):
     __call__: Callable[..., list[Tensor]]
     fixed_size = None  # it takes any multiple of its stride
 
-    def __init__(self, spec: ModelSpec, names: Sequence[str], image_size: int = 640) -> None:
+    def __init__(
+        self, spec: ModelSpec, names: Sequence[str], image_size: int = 640, plugin: Plugin = NO_PLUGIN
+    ) -> None:
         super().__init__()
         self.names, self.image_size = tuple(names), image_size
         self.data = ""  # the dataset that it was trained on, where that is known
-        self.layers, maps = build_layers(spec)
+        spec = spec.with_plugin(plugin)
+        self.layers, maps = build_layers(spec, plugin)
         self.stride = max(PROBE_SIDE // output.shape[2] for output in maps.values())
         self.head = _build_head(spec, [maps[source] for source in spec.head.sources], len(names))
         self.spec = spec.with_head(self.head.spec)

@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from boxwright.models.heads.table import head_from_yaml
-from boxwright.models.spec import Layer, ModelSpec, Scale, make_layer
+from boxwright.models.spec import Layer, ModelSpec, Scale, make_layer, make_plugin_layer
 from boxwright.utils.errors import InputError, blame, suggest
 from boxwright.utils.options.fields import checked
+from boxwright.utils.plugin import Plugin
 from boxwright.utils.system import files, text
 from boxwright.utils.system.text import Mapping
 
@@ -35,7 +36,7 @@ def find(name: str) -> tuple[Path, str]:
     raise InputError("no such file", f"Check the path, or name a packaged model. {suggest(path.name, sized)}", name)
 
 
-def read(content: Mapping, name: str, letter: str) -> ModelSpec:
+def read(content: Mapping, name: str, letter: str, plugin: Plugin) -> ModelSpec:
     """The size `letter` of the family that a yaml describes, or its first size if `letter` is empty."""
     for key in content:
         if key not in _KEYS:
@@ -52,7 +53,7 @@ def read(content: Mapping, name: str, letter: str) -> ModelSpec:
     for number, (entry, line) in enumerate(zip(merged["layers"], merged["layers"].lines, strict=True)):
         numbers["previous"] = number - 1
         with blame("", line):
-            layers.append(_layer(entry, line, size, numbers))
+            layers.append(_layer(entry, line, size, numbers, plugin))
         numbers[entry.get("name", "previous")] = number
     with blame("", content.lines.get("head", 0)):
         settings = dict(merged["head"])
@@ -79,12 +80,13 @@ def _size(scales: dict[str, Any], letter: str) -> _Size:
     return _Size(Scale(**factors), row)
 
 
-def _layer(entry: dict[str, Any], line: int, size: _Size, numbers: dict[str, int]) -> Layer:
+def _layer(entry: dict[str, Any], line: int, size: _Size, numbers: dict[str, int], plugin: Plugin) -> Layer:
     sources = _sources(entry.get("from", "previous"), numbers)
     arguments = {
         key: size.arguments.get(key, value) for key, value in entry.items() if key not in ("block", "from", "name")
     }
-    return make_layer(entry["block"], sources, arguments, line, size.scale)
+    make = make_plugin_layer if entry["block"] in plugin.blocks else make_layer
+    return make(entry["block"], sources, arguments, line, size.scale)
 
 
 def _sources(names: str | list[str], numbers: dict[str, int]) -> tuple[int, ...]:

@@ -31,19 +31,19 @@ class Start:
 
 def prepare(start: Start, hyp: Hyp, dataset: Dataset) -> Detector:
     """Build the model for this dataset's classes, fit its head to the boxes and transfer weights into it."""
-    source, state = weights.read_for_transfer(start.weights, start.cfg) if start.weights else (None, {})
+    source, state = weights.read_for_transfer(start.weights, start.cfg, start.plugin) if start.weights else (None, {})
     spec = _choose_spec(start, source, hyp, len(dataset.names))
 
     # Every rank starts from the same weights, whatever its own generators are seeded with.
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(start.seed)
-        model = Detector(spec, dataset.names)
+        model = Detector(spec, dataset.names, plugin=start.plugin)
         model.image_size = images.fit_to_stride(start.image_size or model.image_size, model.stride)
         if start.fits_anchors:
             source_head = source.spec.head if source else None
             fitted = model.head.fitted_spec(dataset.splits["train"], model.image_size, hyp, source_head)
             if fitted != model.spec.head:
-                model = Detector(spec.with_head(fitted), dataset.names, model.image_size)
+                model = Detector(spec.with_head(fitted), dataset.names, model.image_size, start.plugin)
     notice_unused(hyp, model.head.hyp_group)
     if source:
         transfer(source, state, model)

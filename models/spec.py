@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,8 +14,10 @@ from boxwright.models.heads.base import HeadSpec
 from boxwright.models.heads.table import head_from_dict, head_to_dict
 from boxwright.utils.errors import InputError, suggest
 from boxwright.utils.options.fields import checked
+from boxwright.utils.plugin import Plugin
 
 MAX_LAYERS = 1000
+_PLUGIN_PREFIX = "plugin."
 # The lowest and highest value of each numeric argument. Any other is a size in pixels, or a small count.
 _LIMITS = {
     "channels": (1, 16384),
@@ -29,16 +32,22 @@ _LIMITS = {
     "group": (0, 64),
 }
 _SMALL = (1, 64)
+_CONSTANTS = {"true": True, "false": False, "none": None, "null": None}
 
 
 @dataclass(frozen=True)
 class Layer:
-    block: str  # a key of BLOCKS
+    block: str  # a key of BLOCKS, or "plugin." and a key of a plugin's
     sources: tuple[int, ...]  # earlier layers; -1 is the image
     arguments: dict[str, Any]
     copies: int = 1  # of the block, in a chain
     activations: dict[str, str] = field(default_factory=dict)  # those that differ from the model's, by module path
     line: int = field(default=0, compare=False, repr=False)
+
+    @property
+    def plugin_block(self) -> str:
+        """The name of its block among a plugin's BLOCKS, or nothing if the block is ours."""
+        return self.block.removeprefix(_PLUGIN_PREFIX) if self.block.startswith(_PLUGIN_PREFIX) else ""
 
 
 @dataclass(frozen=True)
@@ -48,6 +57,7 @@ class ModelSpec:
     head: HeadSpec
     activation: str = "silu"
     norm_eps: float = 1e-3
+    plugin: str = field(default="", compare=False)  # the name of the file that has its plugin blocks, for messages
 
     def __post_init__(self) -> None:
         if len(self.layers) > MAX_LAYERS:
@@ -61,6 +71,16 @@ class ModelSpec:
 
     def with_head(self, head: HeadSpec) -> "ModelSpec":
         return dataclasses.replace(self, head=head)
+
+    def with_plugin(self, plugin: Plugin) -> "ModelSpec":
+        """The spec with the name of this plugin's file, if it has such blocks. It is refused if one is missing."""
+        needed = [layer.plugin_block for layer in self.layers if layer.plugin_block]
+        for block in needed:
+            if block not in plugin.blocks:
+                lack = f", and {plugin.name} has no such block" if plugin.path else ""
+                cause = f"the model's block '{block}' comes from the plugin {self.plugin}{lack}"
+                raise InputError(cause, f"Give that file as --plugin, such as --plugin {self.plugin}.")
+        return dataclasses.replace(self, plugin=plugin.name) if needed else self
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self) | {"head": head_to_dict(self.head)}
@@ -102,7 +122,7 @@ def make_layer(
 ) -> Layer:
     """A layer from arguments that may still be text. `repeats` on a block that has none chains copies of it."""
     if block not in BLOCKS:
-        raise InputError(f"unknown block '{block}'", suggest(block, BLOCKS))
+        raise InputError(f"unknown block '{block}'", f"{suggest(block, BLOCKS)} A block of your own needs --plugin.")
     _, *parameters = inspect.signature(BLOCKS[block]).parameters.values()
     hints = {parameter.name: parameter.annotation for parameter in parameters}
     values = _checked_arguments(block, arguments, {"repeats": int} | hints, scale)
@@ -111,6 +131,30 @@ def make_layer(
             raise InputError(f"{block} needs '{parameter.name}'", "Add it.")
     copies = 1 if "repeats" in hints else values.pop("repeats", 1)
     return Layer(block, sources, values, copies, line=line)
+
+
+def make_plugin_layer(
+    block: str, sources: tuple[int, ...], arguments: Mapping[str, Any], line: int, scale: Scale
+) -> Layer:
+    """A layer of a plugin's block, from `channels`, `repeats` and the list `arguments`. Each may be left out."""
+    others = {name: value for name, value in arguments.items() if name != "arguments"}
+    values = _checked_arguments(block, others, {"channels": int, "repeats": int, "arguments": list}, scale)
+    copies = values.pop("repeats", 1)
+    written = arguments.get("arguments", [])
+    values["arguments"] = _typed(written if isinstance(written, list) else [written])
+    return Layer(_PLUGIN_PREFIX + block, sources, values, copies, line=line)
+
+
+def _typed(written: Any) -> Any:
+    """A yaml's text as the number, truth value or None that it spells. A plugin's block declares no types."""
+    if isinstance(written, list):
+        return [_typed(item) for item in written]
+    if isinstance(written, dict):
+        return {key: _typed(item) for key, item in written.items()}
+    for number_type in (int, float):
+        with suppress(ValueError):
+            return number_type(str(written))
+    return _CONSTANTS.get(str(written).lower(), written)
 
 
 def _checked_arguments(

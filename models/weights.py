@@ -35,7 +35,7 @@ def read_spec(name: str, plugin: Plugin = NO_PLUGIN) -> ModelSpec:
         content = text.read_yaml(path)
         title = Path(name).stem if path.parent == families.FOLDER else name
         read = peer_yaml.read if "backbone" in content else families.read
-        return read(content, title, letter)
+        return read(content, title, letter, plugin).with_plugin(plugin)
 
 
 def is_darknet(weights: str) -> bool:
@@ -47,23 +47,24 @@ def read_weights(name: str, cfg: str = "", plugin: Plugin = NO_PLUGIN) -> Detect
     """A trained model from our checkpoint, a YOLOv5 or Ultralytics one, or whole Darknet weights."""
     if cfg and not is_darknet(name):
         raise InputError("--cfg goes with Darknet weights only: other files hold their architecture", "Drop it.")
-    return _read(name, cfg, partial=False)[0]
+    return _read(name, cfg, plugin, partial=False)[0]
 
 
-def read_for_transfer(name: str, cfg: str) -> tuple[Detector, dict[str, Tensor]]:
+def read_for_transfer(name: str, cfg: str, plugin: Plugin) -> tuple[Detector, dict[str, Tensor]]:
     """A model to start from and the part of its state that the file holds, which is less than all for a backbone."""
-    return _read(name, cfg, partial=True)
+    return _read(name, cfg, plugin, partial=True)
 
 
 def restore(checkpoint: dict[str, Any], plugin: Plugin = NO_PLUGIN) -> Detector:
     """The averaged model of one of our checkpoints."""
-    model = Detector(ModelSpec.from_dict(checkpoint["architecture"]), checkpoint["names"], checkpoint["image_size"])
+    spec = ModelSpec.from_dict(checkpoint["architecture"])
+    model = Detector(spec, checkpoint["names"], checkpoint["image_size"], plugin)
     model.data = checkpoint["data"]
     model.load_state_dict(checkpoint["model"])
     return model
 
 
-def _read(name: str, cfg: str, partial: bool) -> tuple[Detector, dict[str, Tensor]]:
+def _read(name: str, cfg: str, plugin: Plugin, partial: bool) -> tuple[Detector, dict[str, Tensor]]:
     path = find_weights(name)
     if path.suffix == ".onnx":
         raise InputError(
@@ -75,7 +76,7 @@ def _read(name: str, cfg: str, partial: bool) -> tuple[Detector, dict[str, Tenso
         checkpoint = pickles.unpickle(path)
         if "format" in checkpoint and "architecture" in checkpoint:
             files.check_format(checkpoint["format"], FORMAT)
-            model = restore(checkpoint)
+            model = restore(checkpoint, plugin)
         else:
             model = peer_checkpoint.convert(checkpoint, path)
         if not all(tensor.isfinite().all() for tensor in model.state_dict().values()):

@@ -1,6 +1,7 @@
 """Other programs' model files in, and ONNX out."""
 
 import argparse
+import copy
 import os
 import pathlib
 import random
@@ -253,9 +254,9 @@ def test_checkpoints_with_numpy_paths_and_namespaces_open(resave):
 
 def test_the_stored_modules_count_and_the_average_comes_first(resave):
     def change(checkpoint):
-        model = checkpoint["model"]
+        model, live = checkpoint["model"], copy.deepcopy(checkpoint["model"])
         model.model[2].cv3.act, model.model[0].bn.eps = torch.nn.LeakyReLU(0.1), 1e-5
-        return {"ema": model, "model": None}
+        return {"ema": model, "model": live}
 
     model = read_weights(resave(change))
     assert model.layers[2].merge.activation.negative_slope == 0.1 and isinstance(

@@ -1,6 +1,7 @@
 """Architectures, assignment, losses and NMS, against published counts and plain reimplementations."""
 
 import math
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from boxwright.models.inference.suppression import Suppression
 from boxwright.models.transfer import transfer
 from boxwright.models.weights import read_spec
 from boxwright.utils.boxes import complete_iou
+from boxwright.utils.errors import InputError
 from boxwright.utils.options.hyp import Hyp
 
 COUNTS = {
@@ -95,7 +97,8 @@ def test_the_smallest_box_gets_a_positive_even_inside_a_large_one():
     targets = torch.tensor([[0, 0, 0, 0, 24, 24], [0, 1, 8.5, 8.5, 9.5, 10]])
     candidates = task_aligned.find_candidates(targets.numpy(), (32, 32), [8], targets.device)
     slots = task_aligned.align_tasks(candidates, torch.tensor([0.0, 0, 24, 24]).expand(1, 16, 4), torch.zeros(1, 16, 2))
-    assert slots.cells[(slots.truths == 1) & (slots.weights > 0)].tolist() == [5]
+    own = (slots.truths == 1) & (slots.weights > 0)
+    assert slots.cells[own].tolist() == [5] and slots.weights[own].item() == pytest.approx(0.2)
 
 
 @pytest.mark.parametrize("cfg", HEADS)
@@ -147,6 +150,8 @@ def test_fine_tuning_keeps_the_rows_of_classes_with_the_same_name(cfg, capsys):
     source, model = (
         Detector(read_spec(cfg), names).eval() for names in (["cat", "dog", "emu"], ["Emu", "fox", "cat", "gnu"])
     )
+    for parameter in source.parameters():
+        parameter.detach().normal_(0, 0.3)  # a new model gives nearly the same output whatever its weights are
     transfer(source, source.state_dict(), model)
     images = torch.rand(1, 3, 64, 64)
     old, new = source.predict(images), model.predict(images)
@@ -160,3 +165,17 @@ def test_fine_tuning_keeps_the_rows_of_classes_with_the_same_name(cfg, capsys):
 def test_anchor_gains_scale_with_levels_classes_and_size():
     gains = Detector(read_spec("yolov5n6.yaml"), EIGHTY[:20], 1280).build_loss(Hyp()).weights
     assert all(map(math.isclose, gains.values(), (0.05 * 3 / 4, 1 * 4 * 3 / 4, 0.5 * 20 / 80 * 3 / 4)))
+
+
+@pytest.mark.parametrize(("name", "digest"), [("yolov8n.yaml", "443293966f46"), ("yolov5n.yaml", "08e79878abc5")])
+def test_architectures_keep_the_digests_that_searches_have_stored(name, digest):
+    assert Detector(read_spec(name), "abc").architecture_digest().hexdigest().startswith(digest)
+
+
+def test_a_yaml_may_keep_the_other_released_heads_keys_but_no_unknown_one():
+    text = Path(HEADS[0]).read_text()
+    Path("own.yaml").write_text(text.replace("anchor_free,", "anchor_free, anchors: 3,"))
+    assert read_spec("own.yaml") == read_spec(HEADS[0])
+    Path("own.yaml").write_text(text.replace("anchor_free,", "anchor_free, seperable: true,"))
+    with pytest.raises(InputError, match=r"own\.yaml:8: unknown key 'seperable'\. Did you mean 'separable'"):
+        read_spec("own.yaml")

@@ -7,9 +7,10 @@ from typing import Any
 from boxwright.models.heads.anchor import AnchorSpec
 from boxwright.models.heads.anchor_free import AnchorFreeSpec
 from boxwright.models.heads.base import HeadSpec
-from boxwright.models.spec import Layer, ModelSpec, Scale, make_layer
+from boxwright.models.spec import Layer, ModelSpec, Scale, make_layer, make_plugin_layer
 from boxwright.utils.errors import InputError, blame, suggest
 from boxwright.utils.options.fields import checked
+from boxwright.utils.plugin import NO_PLUGIN, Plugin
 
 # Each of their blocks as ours, with the names of its arguments in their order. "_" is one that changes nothing.
 BLOCKS = {
@@ -35,7 +36,7 @@ BLOCKS = {
 _OTHER_TASKS = {"Segment": "segmentation", "Pose": "pose", "OBB": "oriented-box", "Classify": "classification"}
 
 
-def read(content: Mapping[str, Any], name: str, letter: str = "") -> ModelSpec:
+def read(content: Mapping[str, Any], name: str, letter: str = "", plugin: Plugin = NO_PLUGIN) -> ModelSpec:
     """A spec from a yaml file's text, or from the typed copy in a checkpoint."""
     scale, letter = _scale(content, str(content.get("scale") or letter))
     *rows, (head_row, head_line) = _with_lines(content["backbone"]) + _with_lines(content["head"])
@@ -43,7 +44,7 @@ def read(content: Mapping[str, Any], name: str, letter: str = "") -> ModelSpec:
     layers = []
     for number, (row, line) in enumerate(rows):
         with blame("", line):
-            layers.append(_layer(row, number, line, scale, letter))
+            layers.append(_layer(row, number, line, scale, letter, plugin))
     with blame("", head_line):
         head = _head(head_row, content, layers)
     return ModelSpec(name, tuple(layers), head, _activation(content.get("activation") or "nn.SiLU()"))
@@ -85,12 +86,16 @@ def _scale(content: Mapping[str, Any], letter: str) -> tuple[Scale, str]:
     return Scale(*checked("the model's scale", row, tuple[float, ...], 0.01, 1e5)), letter
 
 
-def _layer(row: Any, number: int, line: int, scale: Scale, letter: str) -> Layer:
+def _layer(row: Any, number: int, line: int, scale: Scale, letter: str, plugin: Plugin) -> Layer:
     if not isinstance(row, list) or len(row) != 4 or not isinstance(row[3], list):
         raise InputError(f"layer {number} is not a row of four", "Write [source, repeats, block, [arguments]].")
     sources, repeats, their_block, values = row
+    if their_block in plugin.blocks:
+        own = {"channels": values[0], "arguments": values[1:]} if values else {}
+        return make_plugin_layer(their_block, _sources(sources, number), {"repeats": repeats, **own}, line, scale)
     if their_block not in BLOCKS:
-        raise InputError(f"the block '{their_block}' is not supported", f"These are: {', '.join(BLOCKS)}.")
+        remedy = f"These are: {', '.join(BLOCKS)}. A block of your own needs --plugin."
+        raise InputError(f"the block '{their_block}' is not supported", remedy)
     block, signature = BLOCKS[their_block]
     names = signature.split()
     if len(values) > len(names):
