@@ -26,21 +26,25 @@ class Detections:
         return len(self.scores)
 
     def select(self, mask: Array) -> "Detections":
+        """Those for which the (n,) booleans are true."""
         names = [name for name, keep in zip(self.names, mask, strict=True) if keep]
         return Detections(self.boxes[mask], self.scores[mask], self.classes[mask], names)
 
 
 def to_corners(centres: Tensor) -> Tensor:
+    """(..., 4) corners, from (..., 4) centres."""
     middle, size = centres[..., :2], centres[..., 2:]
     return torch.cat([middle - size / 2, middle + size / 2], -1)
 
 
 def to_centres(corners: Array) -> Array:
+    """(..., 4) centres, from (..., 4) corners."""
     low, high = corners[..., :2], corners[..., 2:]
     return np.concatenate([(low + high) / 2, high - low], -1)
 
 
 def areas(corners: Array) -> Array:
+    """(...,) areas, of (..., 4) corners."""
     result: Array = (corners[..., 2] - corners[..., 0]) * (corners[..., 3] - corners[..., 1])
     return result
 
@@ -49,24 +53,35 @@ def pairwise_iou(detections: Array, truths: Array, crowd: Array) -> Array:
     """IoU of (n, 4) with (m, 4) corners, as (n, m). Against a crowd it is the share of the detection inside it."""
     width = np.minimum(detections[:, None, 2], truths[:, 2]) - np.maximum(detections[:, None, 0], truths[:, 0])
     height = np.minimum(detections[:, None, 3], truths[:, 3]) - np.maximum(detections[:, None, 1], truths[:, 1])
-    shared = np.maximum(width, 0) * np.maximum(height, 0)
-    own = areas(detections)[:, None]
-    result: Array = shared / np.maximum(np.where(crowd, own, own + areas(truths) - shared), 1e-30)
+    intersection = np.maximum(width, 0) * np.maximum(height, 0)
+    detection_areas = areas(detections)[:, None]
+    union = np.where(crowd, detection_areas, detection_areas + areas(truths) - intersection)
+    result: Array = intersection / np.maximum(union, 1e-30)
     return result
 
 
 def complete_iou(first: Tensor, second: Tensor) -> Tensor:
-    """CIoU (Zheng et al., 2020) of corners, pair by pair.
+    """CIoU (Zheng et al., 2020) of two (..., 4) sets of corners, pair by pair, as (...,).
 
     torchvision's loss of that name writes through a boolean mask, which makes the host wait for the GPU.
     """
-    (ax1, ay1, ax2, ay2), (bx1, by1, bx2, by2) = first.unbind(-1), second.unbind(-1)
-    a_width, a_height, b_width, b_height = ax2 - ax1, ay2 - ay1 + _EPSILON, bx2 - bx1, by2 - by1 + _EPSILON
-    shared = (ax2.minimum(bx2) - ax1.maximum(bx1)).clamp(min=0) * (ay2.minimum(by2) - ay1.maximum(by1)).clamp(min=0)
-    iou = shared / (a_width * a_height + b_width * b_height - shared + _EPSILON)
-    diagonal = (ax2.maximum(bx2) - ax1.minimum(bx1)) ** 2 + (ay2.maximum(by2) - ay1.minimum(by1)) ** 2 + _EPSILON
-    distance = ((ax1 + ax2 - bx1 - bx2) ** 2 + (ay1 + ay2 - by1 - by2) ** 2) / 4
-    aspect = 4 / math.pi**2 * (torch.atan(b_width / b_height) - torch.atan(a_width / a_height)) ** 2
-    weight = (aspect / (1 - iou + aspect + _EPSILON)).detach()
-    result: Tensor = iou - distance / diagonal - weight * aspect
+    ax1, ay1, ax2, ay2 = first.unbind(-1)
+    bx1, by1, bx2, by2 = second.unbind(-1)
+    a_width, a_height = ax2 - ax1, ay2 - ay1 + _EPSILON
+    b_width, b_height = bx2 - bx1, by2 - by1 + _EPSILON
+
+    shared_width = (ax2.minimum(bx2) - ax1.maximum(bx1)).clamp(min=0)
+    shared_height = (ay2.minimum(by2) - ay1.maximum(by1)).clamp(min=0)
+    intersection = shared_width * shared_height
+    iou = intersection / (a_width * a_height + b_width * b_height - intersection + _EPSILON)
+
+    # The distance between the centres, against the diagonal of the box that encloses both.
+    enclosing_width_squared = (ax2.maximum(bx2) - ax1.minimum(bx1)) ** 2
+    enclosing_height_squared = (ay2.maximum(by2) - ay1.minimum(by1)) ** 2
+    diagonal_squared = enclosing_width_squared + enclosing_height_squared + _EPSILON
+    distance_squared = ((ax1 + ax2 - bx1 - bx2) ** 2 + (ay1 + ay2 - by1 - by2) ** 2) / 4
+
+    aspect_gap = 4 / math.pi**2 * (torch.atan(b_width / b_height) - torch.atan(a_width / a_height)) ** 2
+    aspect_weight = (aspect_gap / (1 - iou + aspect_gap + _EPSILON)).detach()
+    result: Tensor = iou - distance_squared / diagonal_squared - aspect_weight * aspect_gap
     return result

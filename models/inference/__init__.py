@@ -1,1 +1,1 @@
-"""From images to detections: the predictor and non-maximum suppression."""
+"""From images to detections: the predictor, non-maximum suppression, and the passes of a validation."""

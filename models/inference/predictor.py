@@ -1,10 +1,10 @@
 """Images in, boxes in image pixels out: letterbox, forward pass and non-maximum suppression."""
 
 import dataclasses
-import math
 import os
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any, overload
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 import torch
@@ -25,7 +25,13 @@ from boxwright.utils.system import hardware
 Network = Detector | OnnxNetwork
 Picture = str | os.PathLike[str] | Array | Image.Image
 
-_VIEWS = ((1.0, False), (0.83, True), (0.67, False))  # the scale of each pass of --augment, and whether it is flipped
+
+class _View(NamedTuple):
+    scale: float = 1
+    flipped: bool = False
+
+
+_AUGMENTED_VIEWS = (_View(), _View(0.83, flipped=True), _View(0.67))  # the passes of --augment
 
 
 class Predictor:
@@ -48,18 +54,15 @@ class Predictor:
                 "an ONNX file runs in the precision and at the size that it was exported with",
                 "Export it with --half, or with --dynamic for --augment.",
             )
-        self.network, self.device, self.half, self.augment = network, device, half, augment
+        self.network = network
+        self.device = device
+        self.half = half
+        self.augment = augment
         self.suppression = suppression or Suppression()
         self.names = network.names
+        self.size = _input_size(network, size)
+        self._pads_fully = network.fixed_size is not None or len(size) == 2
         self._renumbering: Tensor | None = None
-        sides = [fit_to_stride(side, network.stride) for side in size or [network.image_size]]
-        self.size: Size = network.fixed_size or (sides[-1], sides[0])
-        if size and self.size != (sides[-1], sides[0]) and list(sides) != [max(self.size)]:
-            raise InputError(
-                f"this ONNX file takes --imgsz {self.size[1]} {self.size[0]} only",
-                "Export it again at your size, or with --dynamic.",
-            )
-        self._pads_fully = network.fixed_size is not None or len(sides) == 2
 
     def load_weights(self, model: Detector) -> None:
         """Take the present weights of an unfused model of the same architecture. It is far cheaper than a new copy."""
@@ -73,6 +76,7 @@ class Predictor:
             self._renumbering = torch.tensor(list(numbers.items()), device=self.device).T
 
     def letterbox(self, margin: float = 0) -> Letterbox:
+        """How images get onto the canvas, with `margin` strides of padding beyond what the network needs."""
         return Letterbox(self.size, 0 if self._pads_fully else self.network.stride, margin)
 
     @overload
@@ -83,32 +87,38 @@ class Predictor:
     def __call__(self, images: Picture, conf: float | None = None, iou: float | None = None) -> Detections: ...
     def __call__(self, images: Any, conf: float | None = None, iou: float | None = None) -> Any:
         """Detect objects in a path, an RGB array or a PIL image, or in each of a list of them."""
-        changes: dict[str, Any] = {
-            key: value for key, value in (("confidence", conf), ("iou", iou)) if value is not None
-        }
-        suppression = dataclasses.replace(self.suppression, **changes)
-        several = isinstance(images, list | tuple)
-        found = [self.detect([_pixels(image)], suppression)[0] for image in (images if several else [images])]
-        return found if several else found[0]
+        suppression = self.suppression
+        if conf is not None:
+            suppression = dataclasses.replace(suppression, confidence=conf)
+        if iou is not None:
+            suppression = dataclasses.replace(suppression, iou=iou)
+        if isinstance(images, list | tuple):
+            return [self.detect([_pixels(image)], suppression)[0] for image in images]
+        return self.detect([_pixels(images)], suppression)[0]
 
     def detect(self, images: Sequence[Array], suppression: Suppression | None = None) -> list[Detections]:
         """Detect objects in RGB images. Those that get the same canvas share a forward pass."""
-        placements = [self.letterbox().place((image.shape[1], image.shape[0])) for image in images]
+        letterbox = self.letterbox()
+        placements = [letterbox.place((image.shape[1], image.shape[0])) for image in images]
+        by_canvas: dict[Size, list[int]] = defaultdict(list)
+        for number, placement in enumerate(placements):
+            by_canvas[placement.canvas].append(number)
+
         found: dict[int, Detections] = {}
-        for canvas in dict.fromkeys(placement.canvas for placement in placements):
-            members = [number for number, placement in enumerate(placements) if placement.canvas == canvas]
-            pixels = torch.from_numpy(np.stack([placements[number].apply(images[number]) for number in members]))
-            predictions = self.forward(to_input(pixels.to(self.device)))
-            found |= zip(
-                members, self.finish(predictions, [placements[number] for number in members], suppression), strict=True
-            )
+        for members in by_canvas.values():
+            pixels = np.stack([placements[number].apply(images[number]) for number in members])
+            predictions = self.forward(to_input(torch.from_numpy(pixels).to(self.device)))
+            detections = self.finish(predictions, [placements[number] for number in members], suppression)
+            found.update(zip(members, detections, strict=True))
         return [found[number] for number in range(len(images))]
 
     @torch.no_grad()
     def forward(self, inputs: Tensor) -> Predictions:
-        """Decoded predictions, from every view if it augments."""
-        views = [self._view(inputs, scale, flip) for scale, flip in (_VIEWS if self.augment else _VIEWS[:1])]
-        return Predictions(*(torch.cat(parts, 1) for parts in zip(*views, strict=True))) if self.augment else views[0]
+        """The decoded predictions for (batch, 3, height, width) inputs, from every view if it augments."""
+        if not self.augment:
+            return self._predict(inputs, _View())
+        views = [self._predict(inputs, view) for view in _AUGMENTED_VIEWS]
+        return Predictions(*(torch.cat(parts, 1) for parts in zip(*views, strict=True)))
 
     def finish(
         self,
@@ -132,21 +142,42 @@ class Predictor:
             found.append(Detections(boxes[inside], scores[inside], classes[inside], names))
         return found
 
-    def _view(self, inputs: Tensor, scale: float, flip: bool) -> Predictions:
+    def _predict(self, inputs: Tensor, view: _View) -> Predictions:
+        """The predictions for one view of the inputs, with the boxes back in the inputs' own pixels."""
         width = inputs.shape[3]
-        if scale != 1:
-            inputs = functional.interpolate(inputs.flip(3) if flip else inputs, scale_factor=scale, mode="bilinear")
-            right, bottom = (
-                math.ceil(side / self.network.stride) * self.network.stride - side for side in inputs.shape[:1:-1]
-            )
-            inputs = functional.pad(inputs, (0, right, 0, bottom), value=GREY / 255)
+        if view.flipped:
+            inputs = inputs.flip(3)
+        if view.scale != 1:
+            inputs = _rescale(inputs, view.scale, self.network.stride)
         with hardware.autocast(self.device, "fp16" if self.half else "off"):
             predictions = self.network.predict(inputs)
-        if scale != 1:
-            predictions.boxes.div_(scale)
-        if flip:
-            predictions.boxes[..., 0].neg_().add_(width)
+        if view.scale != 1:
+            predictions.boxes.div_(view.scale)
+        if view.flipped:
+            predictions.boxes[..., 0] = width - predictions.boxes[..., 0]
         return predictions
+
+
+def _input_size(network: Network, imgsz: Sequence[int]) -> Size:
+    """The (width, height) that images are fitted into, from --imgsz: nothing, a long side, or height and width."""
+    sides = [fit_to_stride(side, network.stride) for side in imgsz or [network.image_size]]
+    asked = sides[-1], sides[0]
+    fixed = network.fixed_size
+    if fixed is None:
+        return asked
+    if imgsz and asked != fixed and sides != [max(fixed)]:
+        raise InputError(
+            f"this ONNX file takes --imgsz {fixed[1]} {fixed[0]} only",
+            "Export it again at your size, or with --dynamic.",
+        )
+    return fixed
+
+
+def _rescale(inputs: Tensor, scale: float, stride: int) -> Tensor:
+    """Scale (batch, 3, height, width) inputs, and pad their right and bottom to a multiple of the stride."""
+    scaled = functional.interpolate(inputs, scale_factor=scale, mode="bilinear")
+    height, width = scaled.shape[2:]
+    return functional.pad(scaled, (0, -width % stride, 0, -height % stride), value=GREY / 255)
 
 
 def _pixels(image: Picture) -> Array:

@@ -17,7 +17,8 @@ from boxwright.utils.boxes import Array, areas, to_corners
 _CANDIDATES_A_DETECTION = 10
 _MIN_CANDIDATES = 3000
 # The sides of an overlap matrix, which bound its memory and keep it in the processor's cache.
-_BLOCK, _RIVALS = 128, 512
+_BLOCK = 128
+_RIVALS = 512
 _MIN_ROUND = 512  # candidates between two checks of whether enough have survived
 _DROPPED = -1.0  # the score of a prediction that is out of the running
 
@@ -30,9 +31,19 @@ class ScoredBoxes(NamedTuple):
     classes: Array  # (n,)
 
 
+class _Choice(NamedTuple):
+    """The candidates of a batch, best first. All are (batch, k)."""
+
+    scores: Tensor
+    places: Tensor  # among the boxes that they were chosen from
+    classes: Tensor
+
+
 @dataclass(frozen=True)
 class Suppression:
-    confidence: float = 0.25
+    """The settings of NMS. The defaults are those of detect.py."""
+
+    confidence: float = 0.25  # a score must be above it
     iou: float = 0.45
     max_detections: int = 1000
     multi_label: bool = False  # a box may be reported under several classes
@@ -41,15 +52,18 @@ class Suppression:
 
     @classmethod
     def for_metrics(cls, metric_cap: int) -> "Suppression":
-        return cls(0.001, 0.6, max(300, metric_cap), multi_label=True)
+        """The settings that published mAPs are measured with."""
+        return cls(confidence=0.001, iou=0.6, max_detections=max(300, metric_cap), multi_label=True)
 
     def apply(self, centres: Tensor, scores: Tensor) -> list[ScoredBoxes]:
         """What remains in each image, of (batch, n, 4) centres and (batch, n, classes) scores."""
+        candidates = self._candidates(centres.float(), scores.float()).cpu().numpy()
         found = []
-        for rows in self._candidates(centres.float(), scores.float()).cpu().numpy():
-            rows = rows[: np.count_nonzero(rows[:, 4] != _DROPPED)]
+        for padded in candidates:
+            rows = padded[: np.count_nonzero(padded[:, 4] != _DROPPED)]
             corners, confidences, classes = rows[:, :4], rows[:, 4], rows[:, 5].astype(np.int64)
-            kept = self._survivors(corners, np.zeros_like(classes) if self.agnostic else classes)
+            groups = np.zeros_like(classes) if self.agnostic else classes
+            kept = self._survivors(corners, groups)
             found.append(ScoredBoxes(corners[kept], confidences[kept], classes[kept]))
         return found
 
@@ -58,23 +72,33 @@ class Suppression:
         most = max(_MIN_CANDIDATES, _CANDIDATES_A_DETECTION * self.max_detections)
         # The best pairs of box and class are among as many best boxes, unless classes are yet to be left out.
         most_boxes = most if self.classes is None else scores.shape[1]
-        best = scores.amax(2).where(centres.sum(2).isfinite(), _DROPPED)
-        best, boxes = _top(best, self.confidence, most_boxes)
+        is_finite = centres.sum(2).isfinite()
+        best, boxes = _top(scores.amax(2).where(is_finite, _DROPPED), self.confidence, most_boxes)
         images = torch.arange(len(scores), device=scores.device)[:, None]
-        scores = scores[images, boxes]
 
-        if self.multi_label:
-            scores = scores.masked_fill_(best[..., None] == _DROPPED, _DROPPED)
-            if self.classes is not None:
-                scores = scores.where(self._wanted(scores), _DROPPED)
-            best, pairs = _top(scores.flatten(1), self.confidence, most)
-            boxes, classes = boxes.gather(1, pairs // scores.shape[2]), pairs % scores.shape[2]
-        else:
-            classes = scores.argmax(2)
-            if self.classes is not None:
-                best, ranks = _top(best.where(self._wanted(scores)[classes], _DROPPED), self.confidence, most)
-                boxes, classes = boxes.gather(1, ranks), classes.gather(1, ranks)
-        return torch.cat([to_corners(centres[images, boxes]), best[..., None], classes[..., None]], 2)
+        choose = self._every_class if self.multi_label else self._best_class
+        best, places, classes = choose(best, scores[images, boxes], most)
+        corners = to_corners(centres[images, boxes.gather(1, places)])
+        return torch.cat([corners, best[..., None], classes[..., None]], 2)
+
+    def _every_class(self, best: Tensor, scores: Tensor, most: int) -> _Choice:
+        """The best pairs of box and class, of (batch, m, classes) scores whose (batch, m) highest are `best`."""
+        scores = scores.masked_fill_(best[..., None] == _DROPPED, _DROPPED)
+        if self.classes is not None:
+            scores = scores.where(self._wanted(scores), _DROPPED)
+        class_count = scores.shape[2]
+        best, pairs = _top(scores.flatten(1), self.confidence, most)
+        return _Choice(best, pairs // class_count, pairs % class_count)
+
+    def _best_class(self, best: Tensor, scores: Tensor, most: int) -> _Choice:
+        """The same where a box has only its best class."""
+        classes = scores.argmax(2)
+        if self.classes is None:
+            places = torch.arange(best.shape[1], device=best.device).expand_as(best)
+            return _Choice(best, places, classes)
+        is_wanted = self._wanted(scores)[classes]
+        best, places = _top(best.where(is_wanted, _DROPPED), self.confidence, most)
+        return _Choice(best, places, classes.gather(1, places))
 
     def _wanted(self, scores: Tensor) -> Tensor:
         """(classes,): whether each of the classes in `scores` is to be reported."""
@@ -89,19 +113,28 @@ class Suppression:
         if len(corners) < 2:
             return np.arange(len(corners))
         boxes = np.array([*corners.T, areas(corners), groups], np.float32)
-        kept, round_size = np.arange(0), max(_MIN_ROUND, self.max_detections // 2)
+        kept = np.arange(0)
+        round_size = max(_MIN_ROUND, self.max_detections // 2)
         for start in range(0, len(corners), round_size):
             # In the order of groups, a block has few of them, and need not be compared with the others' survivors.
             by_group = start + np.argsort(groups[start : start + round_size], kind="stable")
             for block in _pieces(by_group, _BLOCK):
-                rivals = kept[(groups[kept] >= groups[block[0]]) & (groups[kept] <= groups[block[-1]])]
-                for some in _pieces(rivals, _RIVALS):
-                    block = block[~_overlapping(boxes.take(some, 1), boxes.take(block, 1), self.iou).any(0)]
-                free = boxes.take(block, 1)
-                kept = np.concatenate([kept, block[_greedy(_overlapping(free, free, self.iou))]])
+                first_group, last_group = groups[block[0]], groups[block[-1]]
+                rivals = kept[(groups[kept] >= first_group) & (groups[kept] <= last_group)]
+                kept = np.concatenate([kept, _block_survivors(boxes, block, rivals, self.iou)])
             if len(kept) >= self.max_detections:
                 break
         return np.sort(kept)[: self.max_detections]
+
+
+def _block_survivors(boxes: Array, block: Array, rivals: Array, iou: float) -> Array:
+    """Those of `block` that neither `rivals` nor each other suppress. All are places in the (6, n) `boxes`."""
+    for some_rivals in _pieces(rivals, _RIVALS):
+        is_suppressed = _overlapping(boxes.take(some_rivals, 1), boxes.take(block, 1), iou).any(0)
+        block = block[~is_suppressed]
+    remaining = boxes.take(block, 1)
+    survivors: Array = block[_greedy(_overlapping(remaining, remaining, iou))]
+    return survivors
 
 
 def _pieces(places: Array, size: int) -> list[Array]:
@@ -144,9 +177,10 @@ def _overlapping(first: Array, second: Array, iou: float) -> Array:
 def _greedy(overlaps: Array) -> list[int]:
     """The boxes that survive, of (n, n) overlaps in which the earlier wins. A set of boxes is an integer's bits."""
     rows = np.packbits(overlaps, 1, bitorder="little")
-    kept, suppressed = [], 0
+    kept = []
+    suppressed = 0
     for number in range(len(rows)):
-        if not suppressed >> number & 1:
+        if not suppressed & (1 << number):
             kept.append(number)
             suppressed |= int.from_bytes(rows[number].tobytes(), "little")
     return kept

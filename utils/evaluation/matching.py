@@ -1,10 +1,12 @@
 """Matching one image's detections to its truths by COCO's rules.
 
-COCO matches 40 times over: at 10 IoU thresholds in each of 4 ranges of area. Here those are the bits of one integer,
-16 to a range, so one pass over the overlapping pairs does all 40.
+COCO matches 40 times over: at 10 IoU thresholds in each of 4 ranges of area. Here a set of those 40 settings is the
+bits of one integer, 16 to a range, so one pass over the overlapping pairs does them all.
 """
 
 import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,14 +16,22 @@ from boxwright.utils.data.split import Labels
 
 THRESHOLDS = np.linspace(0.5, 0.95, 10)
 AREA_RANGES = np.array([[0, 1e10], [0, 32**2], [32**2, 96**2], [96**2, 1e10]])  # all, small, medium, large
+ANY_AREA = 0  # the first of AREA_RANGES
 
-_RANGE_SHIFTS = 1 << (16 * np.arange(len(AREA_RANGES)))
+_FIRST_BITS = 1 << (16 * np.arange(len(AREA_RANGES)))  # of each range
 _ALL_THRESHOLDS = (1 << len(THRESHOLDS)) - 1
-_ALL = int(_RANGE_SHIFTS.sum()) * _ALL_THRESHOLDS
+_ALL_SETTINGS = int(_FIRST_BITS.sum()) * _ALL_THRESHOLDS
+
+
+class Matches(NamedTuple):
+    """Both are (detections, ranges) uint16, with a bit for each threshold. What is in neither is a false positive."""
+
+    true: Array
+    ignored: Array
 
 
 def in_ranges(area: Array) -> Array:
-    """(n, ranges): whether each area is in each range."""
+    """(n, ranges): whether each of (n,) areas is in each range."""
     inside: Array = (area[:, None] >= AREA_RANGES[:, 0]) & (area[:, None] <= AREA_RANGES[:, 1])
     return inside
 
@@ -33,36 +43,61 @@ def counted(truths: Labels) -> Array:
 
 
 def ranks_in_class(classes: Array) -> Array:
-    """How many earlier detections have the same class."""
+    """(n,): how many earlier detections have the same class."""
     order = np.argsort(classes, kind="stable")
+    sorted_classes = classes[order]
+    first_of_class = np.searchsorted(sorted_classes, sorted_classes)
     ranks = np.empty_like(order)
-    ranks[order] = np.arange(len(order)) - np.searchsorted(classes[order], classes[order])
+    ranks[order] = np.arange(len(order)) - first_of_class
     return ranks
 
 
-def match(boxes: Array, classes: Array, truths: Labels, overlaps: Array) -> tuple[Array, Array]:
-    """Which detections are true, and which are neither true nor false. They must be sorted by falling score.
+def match(boxes: Array, classes: Array, truths: Labels, overlaps: Array) -> Matches:
+    """Match (n, 4) corners, sorted by falling score, to the truths of their class. `overlaps` is (n, truths) IoUs."""
+    counted_in = _settings(counted(truths)).tolist()
+    ignored_in = [_ALL_SETTINGS & ~settings for settings in counted_in]
+    is_crowd = (truths.flags == CROWD).tolist()
+    taken_in = [0] * len(is_crowd)
 
-    `overlaps` is (detections, truths). Both results are (detections, ranges) uint16, with a bit for each threshold.
-    """
-    detection, truth = np.nonzero((overlaps >= THRESHOLDS[0]) & (classes[:, None] == truths.classes))
-    overlap = overlaps[detection, truth]
-    order = np.lexsort((-truth, -overlap, detection))  # a later truth wins a tie
-    reaches = ((1 << np.searchsorted(THRESHOLDS, overlap, "right")) - 1) * _RANGE_SHIFTS.sum()
-    counts = (counted(truths) @ _RANGE_SHIFTS * _ALL_THRESHOLDS).tolist()
-    reusable, taken = (truths.flags == CROWD).tolist(), [0] * len(counts)
+    def take(candidates: list[tuple[int, int]], unmatched: int, allowed_in: list[int]) -> int:
+        """Give a detection the best free truth in each unmatched setting. Returns the settings that are left."""
+        for truth, close_enough in candidates:
+            won = unmatched & close_enough & allowed_in[truth] & ~taken_in[truth]
+            unmatched &= ~won
+            if not is_crowd[truth]:  # a crowd can match many times
+                taken_in[truth] |= won
+        return unmatched
 
-    true, matched = np.zeros((2, len(boxes)), "<i8")
-    pairs = zip(detection[order].tolist(), truth[order].tolist(), reaches[order].tolist(), strict=True)
-    for number, group in itertools.groupby(pairs, lambda pair: pair[0]):
-        candidates, unmatched = list(group), _ALL
-        for ignored in (0, _ALL):  # ignored truths are tried only when no other matches
-            for _, candidate, reach in candidates:
-                won = unmatched & reach & (counts[candidate] ^ ignored) & ~taken[candidate]
-                unmatched ^= won
-                taken[candidate] |= 0 if reusable[candidate] else won
-            (matched if ignored else true)[number] = _ALL ^ unmatched
-    outside = ~in_ranges(areas(boxes)) @ _RANGE_SHIFTS * _ALL_THRESHOLDS
-    neither = (matched & ~true) | (outside & ~matched)
-    shape = -1, len(AREA_RANGES)
-    return true.view("<u2").reshape(shape), neither.astype("<i8").view("<u2").reshape(shape)
+    true = np.zeros(len(boxes), np.int64)
+    matched = np.zeros(len(boxes), np.int64)
+    for detection, candidates in _candidates(classes, truths.classes, overlaps):
+        unmatched = take(candidates, _ALL_SETTINGS, counted_in)
+        true[detection] = _ALL_SETTINGS & ~unmatched
+        unmatched = take(candidates, unmatched, ignored_in)  # ignored truths are tried only when no other matches
+        matched[detection] = _ALL_SETTINGS & ~unmatched
+    out_of_range = _settings(~in_ranges(areas(boxes)))
+    ignored = (matched & ~true) | (out_of_range & ~matched)
+    return Matches(_by_range(true), _by_range(ignored))
+
+
+def _candidates(classes: Array, true_classes: Array, overlaps: Array) -> Iterator[tuple[int, list[tuple[int, int]]]]:
+    """Each detection that overlaps truths of its class, with those truths, best first, and the settings each passes."""
+    detections, truths = np.nonzero((overlaps >= THRESHOLDS[0]) & (classes[:, None] == true_classes))
+    ious = overlaps[detections, truths]
+    thresholds_passed = np.searchsorted(THRESHOLDS, ious, "right")
+    settings = ((1 << thresholds_passed) - 1) * _FIRST_BITS.sum()
+    order = np.lexsort((-truths, -ious, detections))  # a later truth wins a tie
+    rows = zip(detections[order].tolist(), truths[order].tolist(), settings[order].tolist(), strict=True)
+    for detection, group in itertools.groupby(rows, lambda row: row[0]):
+        yield detection, [(truth, passed) for _, truth, passed in group]
+
+
+def _settings(ranges: Array) -> Array:
+    """(n,) sets of settings, with every threshold of each range that is true in (n, ranges)."""
+    settings: Array = (ranges @ _FIRST_BITS) * _ALL_THRESHOLDS
+    return settings
+
+
+def _by_range(settings: Array) -> Array:
+    """(n, ranges) uint16, from (n,) sets of settings."""
+    return settings.astype("<i8").view("<u2").reshape(-1, len(AREA_RANGES))

@@ -3,13 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from boxwright.utils.options.common import (
-    METRIC_CAP,
-    SHARE,
-    SKIP_BAD,
-    TRUST_INDEX,
-    WORKERS,
-)
+from boxwright.utils.options.common import METRIC_CAP, SHARE, SKIP_BAD, TRUST_INDEX, WORKERS
 from boxwright.utils.options.fields import option
 from boxwright.utils.options.model import PredictOptions
 
@@ -44,3 +38,8 @@ class ValOptions(PredictOptions):
     verbose: bool = option(False, "list every class, even if there are more than 50", "Output")
     save_json: bool = option(False, "write the detections in COCO's result format", "Output")
     project: str = option("runs/val", "folder of the output folders", "Output")
+
+    @property
+    def split(self) -> str:
+        """The name of the split that --task means."""
+        return "val" if self.task == "speed" else self.task

@@ -7,6 +7,8 @@ from typing import Any
 
 
 class Board:
+    """Logs each epoch's row of results. What an earlier launch logged from `first_epoch` on is discarded."""
+
     def __init__(self, folder: Path, first_epoch: int, wanted: bool) -> None:
         self._writer: Any = None
         if wanted and importlib.util.find_spec("tensorboard"):
@@ -15,8 +17,10 @@ class Board:
             self._writer = SummaryWriter(str(folder), purge_step=first_epoch)
 
     def add(self, row: Mapping[str, float | None]) -> None:
+        if not self._writer:
+            return
         for key, value in row.items():
-            if self._writer and value is not None and key != "epoch":
+            if value is not None and key != "epoch":
                 self._writer.add_scalar(key, value, row["epoch"])
 
     def close(self) -> None:

@@ -1,11 +1,13 @@
 """Drawing boxes on images."""
 
 import colorsys
+import dataclasses
 import functools
 import itertools
 import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
@@ -17,13 +19,24 @@ from boxwright.utils.data.samples.batches import Batch
 from boxwright.utils.report.fonts import font_for, legible
 
 SHEET_IMAGES = 16
-_SHEET_SIDE = 1600
-_MOST_CAPTIONS = 60  # on one tile of a sheet, beyond which they would hide it
+_SHEET_WIDTH = 1600  # pixels, at most
+_MIN_PANEL_SIDE = 320  # smaller images are enlarged, where the sheet has room
+_GAP = 4  # pixels between panels
+_MOST_CAPTIONS = 60  # on one panel of a sheet, beyond which they would hide it
+_GOLDEN_TURN = 0.618034
+
+
+class Panel(NamedTuple):
+    """One image of a sheet."""
+
+    image: Array  # (height, width, 3)
+    boxes: Detections  # in the pixels of that image
+    with_scores: bool = False
 
 
 def colour(number: int) -> tuple[int, int, int]:
     """Hues a golden angle apart, so that neighbouring classes differ clearly."""
-    red, green, blue = colorsys.hsv_to_rgb(number * 0.618034 % 1, 0.7, 1)
+    red, green, blue = colorsys.hsv_to_rgb(number * _GOLDEN_TURN % 1, 0.7, 1)
     return round(255 * red), round(255 * green), round(255 * blue)
 
 
@@ -34,16 +47,22 @@ def draw(
     picture = Image.fromarray(image)
     pen = ImageDraw.Draw(picture)
     thickness = thickness or max(round(max(picture.size) / 400), 1)
-    for box, score, number, name in reversed(
-        list(zip(found.boxes.tolist(), found.scores, found.classes, found.names, strict=True))
-    ):
-        pen.rectangle(box, outline=colour(number), width=thickness)
-        if names:
-            caption, font = legible(name) + (f" {score:.2f}" if scores else ""), _font(legible(name), 7 + 4 * thickness)
-            _, _, width, height = pen.textbbox((2, 1), caption, font)
-            left, top = max(min(box[0], picture.width - width - 2), 0), max(box[1] - height - 1, 0)
-            pen.rectangle((left, top, left + width + 1, top + height + 1), colour(number))
-            pen.text((left + 2, top), caption, "black", font)
+    font_size = 7 + 4 * thickness
+    for number in reversed(range(len(found))):
+        box = found.boxes[number].tolist()
+        box_colour = colour(found.classes[number])
+        pen.rectangle(box, outline=box_colour, width=thickness)
+        if not names:
+            continue
+        name = legible(found.names[number])
+        caption = f"{name} {found.scores[number]:.2f}" if scores else name
+        font = _font(name, font_size)
+        _, _, width, height = pen.textbbox((2, 1), caption, font)
+        # Above the box's left corner, as far as the picture allows.
+        left = max(min(box[0], picture.width - width - 2), 0)
+        top = max(box[1] - height - 1, 0)
+        pen.rectangle((left, top, left + width + 1, top + height + 1), box_colour)
+        pen.text((left + 2, top), caption, "black", font)
     return np.asarray(picture)
 
 
@@ -52,49 +71,53 @@ def as_detections(boxes: Array, classes: Array, names: Sequence[str]) -> Detecti
     return Detections(boxes, np.ones(len(boxes)), classes.astype(int), [names[int(number)] for number in classes])
 
 
-def write_sheet(
-    path: Path, tiles: Sequence[tuple[Array, Detections]], scores: Sequence[bool] | bool, columns: int = 0
-) -> None:
+def write_sheet(path: Path, panels: Sequence[Panel]) -> None:
     """Images of one size in a grid, each with its boxes."""
-    columns = columns or math.ceil(math.sqrt(len(tiles)))
-    height, width = tiles[0][0].shape[:2]
-    scale = min(max(max(width, height), 320), _SHEET_SIDE / columns) / max(width, height)
-    width, height = size = images.scaled_size((width, height), scale)
-    sheet = np.full((math.ceil(len(tiles) / columns) * (height + 4) - 4, columns * (width + 4) - 4, 3), 255, np.uint8)
-    for number, (image, found) in enumerate(tiles):
-        top, left = number // columns * (height + 4), number % columns * (width + 4)
-        scaled = Detections(found.boxes * scale, found.scores, found.classes, found.names)
-        with_scores = scores if isinstance(scores, bool) else scores[number]
-        sheet[top : top + height, left : left + width] = draw(
-            images.resize(image, size), scaled, names=len(found) <= _MOST_CAPTIONS, scores=with_scores
-        )
+    columns = math.ceil(math.sqrt(len(panels)))
+    rows = math.ceil(len(panels) / columns)
+    image_height, image_width = panels[0].image.shape[:2]
+    long_side = max(image_width, image_height)
+    scale = min(max(long_side, _MIN_PANEL_SIDE), _SHEET_WIDTH / columns) / long_side
+    width, height = images.scaled_size((image_width, image_height), scale)
+
+    sheet = np.full((rows * (height + _GAP) - _GAP, columns * (width + _GAP) - _GAP, 3), 255, np.uint8)
+    for number, panel in enumerate(panels):
+        row, column = divmod(number, columns)
+        top, left = row * (height + _GAP), column * (width + _GAP)
+        image = images.resize(panel.image, (width, height))
+        boxes = dataclasses.replace(panel.boxes, boxes=panel.boxes.boxes * scale)
+        drawn = draw(image, boxes, names=len(boxes) <= _MOST_CAPTIONS, scores=panel.with_scores)
+        sheet[top : top + height, left : left + width] = drawn
     images.write(path, sheet)
 
 
 def write_batch(path: Path, batch: Batch, names: Sequence[str]) -> None:
     """A batch with its labels, as the network sees it."""
-    first = batch._replace(
-        images=batch.images[:SHEET_IMAGES],
-        colour_factors=None if batch.colour_factors is None else batch.colour_factors[:SHEET_IMAGES],
-    )
-    pixels = (first.inputs(batch.images.device).permute(0, 2, 3, 1) * 255).round().byte().numpy()
-    rows = [batch.targets[batch.targets[:, 0] == number] for number in range(len(pixels))]
-    write_sheet(
-        path,
-        [(image, as_detections(own[:, 2:], own[:, 1], names)) for image, own in zip(pixels, rows, strict=True)],
-        scores=False,
-    )
+    first = batch._replace(images=batch.images[:SHEET_IMAGES])
+    if batch.colour_factors is not None:
+        first = first._replace(colour_factors=batch.colour_factors[:SHEET_IMAGES])
+    inputs = first.inputs(batch.images.device)
+    pixels = (inputs.permute(0, 2, 3, 1) * 255).round().byte().numpy()
+    panels = []
+    for number, image in enumerate(pixels):
+        targets = batch.targets[batch.targets[:, 0] == number]
+        panels.append(Panel(image, as_detections(targets[:, 2:], targets[:, 1], names)))
+    write_sheet(path, panels)
 
 
 def write_turned(folder: Path, dataset: Dataset) -> None:
     """Draw the first images whose labels state width and height swapped, for the user to judge."""
     for split in dataset.splits.values():
-        findings = (finding.file for finding in split.index.findings() if finding.kind == "turned")
-        files = set(itertools.islice(findings, SHEET_IMAGES)) if "turned" in split.index.finding_counts else set()
-        for image in (image for image in range(len(split) if files else 0) if split.path(image) in files):
-            labels, path = split.labels(image), Path(split.path(image))
-            picture = draw(images.read(path), as_detections(labels.boxes, labels.classes, dataset.names), scores=False)
-            images.write(folder / f"{split.name}_{path.stem}.jpg", picture)
+        if "turned" not in split.index.finding_counts:
+            continue
+        turned = (finding.file for finding in split.index.findings() if finding.kind == "turned")
+        shown = set(itertools.islice(turned, SHEET_IMAGES))
+        for image in range(len(split)):
+            if split.path(image) in shown:
+                path = Path(split.path(image))
+                labels = split.labels(image)
+                boxes = as_detections(labels.boxes, labels.classes, dataset.names)
+                images.write(folder / f"{split.name}_{path.stem}.jpg", draw(images.read(path), boxes, scores=False))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -16,17 +16,21 @@ def font_for(text: str) -> str | None:
     usual = str(Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf"))
     if _covers(usual, text):
         return usual
-    found = next((file for file in sorted(font_manager.findSystemFonts()) if _covers(file, text)), None)
-    if found is None:
-        console.notice(
-            f"no font here can draw '{text}', so pictures spell it as {text!a}. Install one, such as Noto Sans CJK."
-        )
-    return found
+    for file in sorted(font_manager.findSystemFonts()):
+        if _covers(file, text):
+            return file
+    console.notice(
+        f"no font here can draw '{text}', so pictures spell it as {text!a}. Install one, such as Noto Sans CJK."
+    )
+    return None
 
 
 def legible(text: str) -> str:
     """The text, or its escapes where it would be drawn as empty boxes."""
-    return text if (text.isascii() and text.isprintable()) or font_for(text) else ascii(text)[1:-1]
+    is_plain = text.isascii() and text.isprintable()
+    if is_plain or font_for(text):
+        return text
+    return ascii(text)[1:-1]  # without the quotes
 
 
 def _covers(file: str, text: str) -> bool:

@@ -16,8 +16,10 @@ from boxwright.utils.report.drawing import colour
 from boxwright.utils.report.fonts import font_for, legible
 from boxwright.utils.system import files
 
-_MOST_CLASSES = 30  # that are named in one plot
-_MOST_NAME = 24
+MOST_CLASSES = 30  # that are named in one plot
+_MOST_NAME = 24  # characters
+_MOST_MARKERS = 50  # epochs that are drawn as dots
+_MOST_POINTS = 20_000  # boxes in a scatter plot
 
 
 @contextmanager
@@ -49,21 +51,21 @@ def figure(
 
 def results(path: Path, rows: Sequence[Mapping[str, float | None]]) -> None:
     """Each loss and metric by epoch."""
-    losses, metrics = ([key for key in rows[0] if key.startswith(prefix)] for prefix in ("train/", "metrics/"))
-    panels = [(key.removeprefix("train/"), [key, key.replace("train/", "val/")]) for key in losses] + [
-        ("learning rate", ["x/lr1"])
-    ]
-    panels += [(key.removeprefix("metrics/"), [key]) for key in metrics]
+    panels: dict[str, list[str]] = {}  # the columns of results.csv in each panel, by its title
+    for key in rows[0]:
+        if key.startswith("train/"):
+            term = key.removeprefix("train/")
+            panels[term] = [key, f"val/{term}"]
+    panels["learning rate"] = ["x/lr1"]
+    panels |= {key.removeprefix("metrics/"): [key] for key in rows[0] if key.startswith("metrics/")}
+
     with figure(path, 2, math.ceil(len(panels) / 2), (12, 5.5)) as grid:
-        for axes, (title, keys) in zip(grid, panels, strict=False):
+        for axes, (title, keys) in zip(grid, panels.items(), strict=False):
             for key in keys:
-                points = [(row["epoch"], row[key]) for row in rows if row[key] is not None]
-                axes.plot(
-                    [x for x, _ in points],
-                    [y for _, y in points],
-                    marker="." if len(points) < 50 else "",
-                    label=key.partition("/")[0],
-                )
+                known = [row for row in rows if row[key] is not None]
+                epochs = [row["epoch"] for row in known]
+                marker = "." if len(known) < _MOST_MARKERS else ""
+                axes.plot(epochs, [row[key] for row in known], marker=marker, label=key.partition("/")[0])
             axes.set(title=title, xlabel="epoch")
             axes.locator_params("x", integer=True, min_n_ticks=1)
             if len(keys) > 1:
@@ -72,25 +74,29 @@ def results(path: Path, rows: Sequence[Mapping[str, float | None]]) -> None:
 
 def labels(path: Path, split: Split, boxes_per_class: Mapping[str, int], image_size: int) -> None:
     """How many boxes each class has, where they lie and how large they are."""
-    corners, sizes = split.sample_boxes(20_000)
+    names, counts = list(boxes_per_class), list(boxes_per_class.values())
+    shown = sorted(range(len(names)), key=lambda number: -counts[number])[:MOST_CLASSES]
+    shown_names = [names[number] for number in shown]
+    corners, image_sizes = split.sample_boxes(_MOST_POINTS)
     boxes = to_centres(corners)
-    shown = sorted(enumerate(boxes_per_class.items()), key=lambda item: -item[1][1])[:_MOST_CLASSES]
-    names = [name for _, (name, _) in shown]
-    with figure(path, 1, 3, (13, 4.5), names) as (counts, places, extents):
-        bars = counts.barh(
-            range(len(shown)), [count for _, (_, count) in shown], color=[_colour(number) for number, _ in shown]
-        )
-        counts.bar_label(bars, padding=2, fontsize=7)
-        counts.set_yticks(range(len(shown)), map(_name, names))
-        counts.set(
-            title="boxes a class" + (f" (the {len(shown)} most common)" if len(shown) < len(boxes_per_class) else "")
-        )
-        counts.invert_yaxis()
-        places.hist2d(*(boxes[:, :2] / sizes).T, bins=32, range=[[0, 1], [0, 1]], cmap="Blues")
-        places.set(title="centres", xlabel="x", ylabel="y", ylim=(1, 0), aspect="equal")
-        pixels = boxes[:, 2:] * image_size / sizes.max(1, keepdims=True)
-        extents.scatter(*pixels.T, s=4, alpha=min(max(300 / max(len(pixels), 1), 0.05), 1), linewidths=0)
-        extents.set(title=f"sizes at {image_size} px", xlabel="width", ylabel="height", xlim=(0, None), ylim=(0, None))
+    centres = boxes[:, :2] / image_sizes
+    sizes = boxes[:, 2:] * image_size / image_sizes.max(1, keepdims=True)
+
+    with figure(path, 1, 3, (13, 4.5), shown_names) as (by_class, by_place, by_size):
+        colours = [class_colour(number) for number in shown]
+        bars = by_class.barh(range(len(shown)), [counts[number] for number in shown], color=colours)
+        by_class.bar_label(bars, padding=2, fontsize=7)
+        by_class.set_yticks(range(len(shown)), map(short_name, shown_names))
+        scope = f" (the {len(shown)} most common)" if len(shown) < len(names) else ""
+        by_class.set(title=f"boxes a class{scope}")
+        by_class.invert_yaxis()
+
+        by_place.hist2d(*centres.T, bins=32, range=[[0, 1], [0, 1]], cmap="Blues")
+        by_place.set(title="centres", xlabel="x", ylabel="y", ylim=(1, 0), aspect="equal")
+
+        opacity = np.clip(300 / max(len(sizes), 1), 0.05, 1)  # the more points, the fainter each
+        by_size.scatter(*sizes.T, s=4, alpha=opacity, linewidths=0)
+        by_size.set(title=f"sizes at {image_size} px", xlabel="width", ylabel="height", xlim=(0, None), ylim=(0, None))
 
 
 def curves(folder: Path, metrics: Metrics) -> None:
@@ -108,7 +114,7 @@ def curves(folder: Path, metrics: Metrics) -> None:
     for stem, x_label, y_label, x, values in plots:
         with figure(folder / f"{stem}_curve.png", 1, 1, (8, 5), metrics.names if named else ()) as (axes,):
             lines = [
-                axes.plot(x, values[number], lw=1, color=_colour(number) if named else "0.8")[0]
+                axes.plot(x, values[number], lw=1, color=class_colour(number) if named else "0.8")[0]
                 for number in present[:200]
             ]
             mean = values[present].mean(0)
@@ -118,7 +124,7 @@ def curves(folder: Path, metrics: Metrics) -> None:
             )
             titles = (
                 [
-                    _name(metrics.names[number]) + (f": {values[number].mean():.3f}" if stem == "PR" else "")
+                    short_name(metrics.names[number]) + (f": {values[number].mean():.3f}" if stem == "PR" else "")
                     for number in present
                 ]
                 if named
@@ -135,7 +141,7 @@ def curves(folder: Path, metrics: Metrics) -> None:
 
 
 def confusion(path: Path, metrics: Metrics) -> None:
-    shown = [*sorted(np.argsort(-metrics.truths, kind="stable")[:_MOST_CLASSES].tolist()), -1]
+    shown = [*sorted(np.argsort(-metrics.truths, kind="stable")[:MOST_CLASSES].tolist()), -1]
     counts = np.array([[metrics.confusion[true, predicted] for true in shown] for predicted in shown])
     shares = counts / np.maximum(counts.sum(0), 1)
     names = [metrics.names[number] for number in shown[:-1]]
@@ -152,7 +158,7 @@ def confusion(path: Path, metrics: Metrics) -> None:
                 fontsize=8,
                 color="white" if shares[row, column] > 0.5 else "black",
             )
-        ticks = [*map(_name, names), "background"]
+        ticks = [*map(short_name, names), "background"]
         axes.set_xticks(range(len(shown)), ticks, rotation=45, ha="right")
         axes.set_yticks(range(len(shown)), ticks)
         scope = f", the {len(names)} most common classes" if len(names) < len(metrics.names) else ""
@@ -161,10 +167,10 @@ def confusion(path: Path, metrics: Metrics) -> None:
         )
 
 
-def _name(name: str) -> str:
+def short_name(name: str) -> str:
     text = legible(name)
     return text if len(text) <= _MOST_NAME else text[: _MOST_NAME - 3] + "..."
 
 
-def _colour(number: int) -> tuple[float, ...]:
+def class_colour(number: int) -> tuple[float, ...]:
     return tuple(0.85 * channel / 255 for channel in colour(number))

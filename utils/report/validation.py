@@ -69,22 +69,24 @@ def draw(
             labels = batches.store.split.labels(image).trainable
             truths = drawing.as_detections(placement.to_canvas(labels.boxes), labels.classes, metrics.names)
             yield (
-                (pixels, truths),
-                (pixels, Detections(placement.to_canvas(found.boxes), found.scores, found.classes, found.names)),
+                drawing.Panel(pixels, truths),
+                drawing.Panel(
+                    pixels, Detections(placement.to_canvas(found.boxes), found.scores, found.classes, found.names), True
+                ),
             )
 
     if metrics.truths.any():
         plots.curves(folder, metrics)
         plots.confusion(folder / "confusion_matrix.png", metrics)
     truths, predictions = zip(*tiles(batches.gather(batches.members(0)[: drawing.SHEET_IMAGES])), strict=True)
-    drawing.write_sheet(folder / "val_batch0_labels.jpg", truths, scores=False)
-    drawing.write_sheet(folder / "val_batch0_pred.jpg", predictions, scores=True)
+    drawing.write_sheet(folder / "val_batch0_labels.jpg", truths)
+    drawing.write_sheet(folder / "val_batch0_pred.jpg", predictions)
     for earlier in (folder / "worst").glob("[0-9][0-9]_*.jpg"):
         earlier.unlink()
     for rank, image in enumerate(_worst_first(metrics)[:WORST_IMAGES].tolist(), 1):
         if metrics.outcomes[image, 1:].any():
             name = f"{rank:02}_{Path(batches.store.split.path(image)).stem[:60]}.jpg"
-            drawing.write_sheet(folder / "worst" / name, next(tiles(batches.gather([image]))), scores=(False, True))
+            drawing.write_sheet(folder / "worst" / name, next(tiles(batches.gather([image]))))
 
 
 def _worst_first(metrics: Metrics) -> Any:

@@ -1,0 +1,43 @@
+"""Which of a model's classes are which of a dataset's."""
+
+from collections.abc import Sequence
+
+from boxwright.models.weights import match_names
+from boxwright.utils.errors import InputError
+from boxwright.utils.system import console
+
+_MOST_LISTED = 100
+
+
+def match_classes(model_names: Sequence[str], dataset_names: Sequence[str], single_class: bool) -> dict[int, int]:
+    """The dataset's number for each of the model's classes that it has. What is left over on either side is told."""
+    model_classes = range(len(model_names))
+    if single_class:
+        return dict.fromkeys(model_classes, 0)
+    if _only_numbers_can_match(list(model_names), list(dataset_names)):
+        console.notice("one side's classes have numbers for names, so they are matched by number.")
+        return {number: number for number in model_classes}
+
+    numbers = match_names(model_names, dataset_names)
+    if not numbers:
+        raise InputError(
+            f"the model's classes ({console.listing(model_names)}) and the dataset's "
+            f"({console.listing(dataset_names)}) share no name",
+            "Name them alike in the dataset's yaml, or use --single-cls.",
+        )
+    matched = set(numbers.values())
+    unknown = [name for number, name in enumerate(dataset_names) if number not in matched]
+    if unknown:
+        listing = console.listing(unknown, _MOST_LISTED)
+        console.warn(f"the model does not know these classes, so their AP is 0: {listing}.")
+    unwanted = [name for number, name in enumerate(model_names) if number not in numbers]
+    if unwanted:
+        listing = console.listing(unwanted, _MOST_LISTED)
+        console.notice(f"the dataset lacks these classes, so their detections are dropped: {listing}.")
+    return numbers
+
+
+def _only_numbers_can_match(first: list[str], second: list[str]) -> bool:
+    """Whether both have as many classes, and just one of them calls its classes 0, 1, 2..."""
+    numerals = [str(number) for number in range(len(first))]
+    return len(first) == len(second) and first != second and numerals in (first, second)

@@ -1,0 +1,118 @@
+"""The validation loop: a predictor goes over a split, and its detections are scored by COCO's rules."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from boxwright.models.detector import Detector
+from boxwright.models.heads.base import Predictions
+from boxwright.models.inference.predictor import Predictor
+from boxwright.utils.boxes import Array
+from boxwright.utils.data.samples.batches import ValidationBatches
+from boxwright.utils.data.samples.loader import Loader
+from boxwright.utils.evaluation.metrics import Metrics, Scorer
+from boxwright.utils.media.split_outputs import OnImage
+from boxwright.utils.system import console
+from boxwright.utils.system.dist import World
+from boxwright.utils.training.loss import Loss, LossSums, loss_of
+
+
+class Stopwatch:
+    """Seconds by stage. Unless it waits for the GPU at the end of each stage, only their sum is right."""
+
+    def __init__(self, device: torch.device, waits: bool) -> None:
+        self.device = device
+        self.waits = waits
+        self.seconds: dict[str, float] = defaultdict(float)
+        self._last = time.perf_counter()
+
+    def lap(self, stage: str) -> None:
+        if self.waits and self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+        now = time.perf_counter()
+        self.seconds[stage] += now - self._last
+        self._last = now
+
+
+class _RankResult(NamedTuple):
+    scorer: Scorer
+    loss_sums: Tensor | None  # a stacked LossSums, or None if the rank had no batch or there is no loss
+
+
+@torch.no_grad()
+def measure_map(
+    predictor: Predictor,
+    loader: Loader[ValidationBatches],
+    world: World,
+    *,
+    cap: int = 100,
+    loss: Loss | None = None,
+    interrupt: Callable[[], object] = lambda: False,
+    on_image: Sequence[OnImage] = (),
+    timed: bool = False,
+) -> Metrics | None:
+    """The metrics of a split, the same on all ranks, which share its batches. None if `interrupt` cuts it short.
+
+    With `timed`, each stage waits for the GPU, so that its milliseconds are its own.
+    """
+    batches = loader.maker
+    split = batches.store.split
+    id_ranks = split.id_ranks()
+    own_batches = range(world.rank, len(batches), world.size)
+    scorer = Scorer(predictor.names, len(split), cap)
+    clock = Stopwatch(predictor.device, waits=timed)
+    loss_sums: Tensor | None = None
+    stopped = False
+    with console.progress("Validating", len(own_batches), unit="batch") as bar:
+        for batch in loader.batches(own_batches):
+            if interrupt():
+                stopped = True
+                break
+            images = [image for (image,) in batch.sources]
+            inputs = batch.inputs(predictor.device)
+            clock.lap("loading")
+            if loss:
+                predictions, sums = _predict_with_loss(predictor, inputs, batch.targets, loss)
+                loss_sums = sums if loss_sums is None else loss_sums + sums
+            else:
+                predictions = predictor.forward(inputs)
+            clock.lap("network")
+            detections = predictor.finish(predictions, [batches.placement(image) for image in images])
+            clock.lap("suppression")
+            for image, found in zip(images, detections, strict=True):
+                scorer.add(image, id_ranks[image], found.boxes, found.scores, found.classes, split.labels(image))
+                for callback in on_image:
+                    callback(image, found)
+            clock.lap("scoring")
+            bar.update()
+    if world.any(stopped):
+        return None
+    results = world.gather_to_main(_RankResult(scorer, None if loss_sums is None else loss_sums.cpu()))
+    return world.decide(lambda: _combine(results, loss, clock, len(split)))
+
+
+def _predict_with_loss(predictor: Predictor, inputs: Tensor, targets: Array, loss: Loss) -> tuple[Predictions, Tensor]:
+    """A batch's predictions and its stacked LossSums, from one forward pass. Nothing is read from the device."""
+    network = predictor.network
+    assert isinstance(network, Detector)
+    height, width = inputs.shape[2:]
+    outputs = network(inputs)
+    sums = torch.stack(loss_of(loss, outputs, targets, (width, height)))
+    return network.head.decode(outputs), sums
+
+
+def _combine(results: Sequence[_RankResult], loss: Loss | None, clock: Stopwatch, image_count: int) -> Metrics:
+    scorer = results[0].scorer
+    for other in results[1:]:
+        scorer.absorb(other.scorer)
+    metrics = scorer.metrics()
+    if loss:
+        total = torch.stack([result.loss_sums for result in results if result.loss_sums is not None]).sum(0)
+        metrics.losses = dict(zip(loss.weights, LossSums(*total).terms().tolist(), strict=True))
+    clock.lap("scoring")
+    metrics.milliseconds = {stage: 1000 * seconds / image_count for stage, seconds in clock.seconds.items()}
+    return metrics
