@@ -1,17 +1,21 @@
 """The index and the image cache: when they are used, rebuilt and evicted."""
 
 import os
+import pickle
+import shutil
 import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import layouts
+import pytest
 from layouts import EXPECTED, LABEL, content, edit, load, put, put_image, refusal
 
+from boxwright.utils.data import cache
 from boxwright.utils.data.samples.image_cache import ImageStore, cache_images
 from boxwright.utils.data.sources import scan
-from boxwright.utils.system import hardware, overlap
+from boxwright.utils.system import files, hardware, overlap
 
 
 def test_the_cache_is_used_and_notices_every_change(monkeypatch):
@@ -82,3 +86,25 @@ def test_a_cgroups_limits_count(monkeypatch):
     }.items():
         put(f"group/{name}", value)
     assert (hardware.available_memory(), hardware.cpu_count()) == (2500, 1)
+
+
+def test_an_index_outlives_the_cache_folder_in_a_spawned_worker_too(monkeypatch):
+    monkeypatch.setenv("BOXWRIGHT_CACHE", "cache")
+    dataset = load(layouts.coco())
+    mapped_bytes = len(pickle.dumps(dataset.splits["train"].index))
+    shutil.rmtree("cache")
+    assert content(dataset) == content(pickle.loads(pickle.dumps(dataset))) == EXPECTED
+    assert mapped_bytes < len(pickle.dumps(dataset.splits["train"].index)) / 3
+    assert content(load("set", trust_index=True)) == EXPECTED
+
+
+@pytest.mark.parametrize(("module", "moment"), [(files.os, "fsync"), (cache, "mark_used")])
+def test_the_cache_may_be_deleted_while_an_index_is_written_or_just_after(module, moment, monkeypatch):
+    def delete_once(_):
+        shutil.rmtree("cache")
+        monkeypatch.setattr(module, moment, original)
+
+    source, original = layouts.yolo(), getattr(module, moment)
+    monkeypatch.setenv("BOXWRIGHT_CACHE", "cache")
+    monkeypatch.setattr(module, moment, delete_once)
+    assert content(load(source)) == EXPECTED and getattr(module, moment) is original

@@ -80,7 +80,7 @@ def test_ways_to_write_the_yaml(text):
         ("train: images/train\ntrain: images/val", "data.yaml:2: 'train' is already set"),
         ("train: images/train\nnames: {1: cat, 2: dog}", "Number them from 0"),
         ("train: images/train\nnames: [cat, cat]", "used twice"),
-        ("train: images/train\nkpt_shape: [17, 3]", "pose dataset"),
+        ("train: images/train\nkpt_shape: [17]", "data.yaml:2: kpt_shape is not"),
         (
             "a: &a [x,x,x,x,x,x,x,x]\n"
             + "".join(f"{b}: &{b} [{f'*{a},' * 9}]\n" for a, b in zip("abcdefgh", "bcdefghi", strict=True)),

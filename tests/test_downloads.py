@@ -3,7 +3,9 @@
 import collections
 import io
 import json
+import random
 import shutil
+import urllib.request
 import zipfile
 from pathlib import Path
 
@@ -14,6 +16,7 @@ from layouts import EXPECTED, content, load, put
 
 from boxwright import models
 from boxwright.utils.data.dataset import load_dataset
+from boxwright.utils.data.sources import transfer
 from boxwright.utils.errors import Failure, InputError
 
 
@@ -52,7 +55,7 @@ def test_coco_is_announced_fetched_through_breaks_and_then_used_as_it_is(coco, m
         assert content(load("coco.yaml")) == EXPECTED
         requests = len(log)
         assert load("data/coco.yaml").names[:2] == ("person", "bicycle") and len(log) == requests
-    assert ("train2017.zip", 14_999) in log and not list(Path("datasets").rglob("*.zip*"))
+    assert ("train2017.zip", 15_000 - 256) in log and not list(Path("datasets").rglob("*.zip*"))
     assert f"(20.4 GB) into {Path.cwd()}/datasets/coco" in capsys.readouterr().out.splitlines()[0]
 
 
@@ -160,3 +163,74 @@ def test_published_weights_are_fetched_once_with_their_licence(shared, monkeypat
         with pytest.raises(InputError, match="Fetch it yourself"):
             models.load("yolo11x.pt")
     assert [name for name, _ in log] == ["yolov5n.pt", "yolo11x.pt"] and "GPL-3.0" in capsys.readouterr().out
+
+
+OLD = random.Random(0).randbytes(5000)
+
+
+def versioned_server(state, log):
+    """Serves state["content"], with the ETag state["tag"] if there is one, and breaks off after state["most"] bytes."""
+
+    def answer(request):
+        content, tag, wanted_tag = state["content"], state["tag"], request.headers["If-Range"]
+        first = int(request.headers.get("Range", "bytes=0-")[6:-1])
+        log.append((first, wanted_tag))
+        if state["heeds"] and wanted_tag not in (None, tag):
+            first = 0
+        if state["most"] == 0 or first >= len(content):
+            return request.send_error(416 if state["most"] != 0 else 503)
+        request.send_response(206 if first else 200)
+        request.send_header("Content-Length", str(len(content) - first))
+        if tag:
+            request.send_header("ETag", tag)
+        request.end_headers()
+        most, state["most"] = state["most"], state["most"] and 0
+        return request.wfile.write(content[first:][:most])
+
+    return answer
+
+
+@pytest.mark.parametrize(
+    ("new", "tags", "heeds", "requests"),
+    [
+        (OLD, ('"1"', '"1"'), True, [(2744, '"1"')]),
+        (b"new" + OLD[3:], ('"1"', '"2"'), True, [(2744, '"1"')]),
+        (b"new" + OLD[3:], ('"1"', '"2"'), False, [(2744, '"1"'), (0, None)]),
+        (OLD[::-1], (None, None), False, [(2744, None), (0, None)]),
+        (b"short", (None, None), False, [(2744, None), (0, None)]),
+    ],
+    ids=["unchanged", "changed", "If-Range ignored", "no versions", "416"],
+)
+def test_a_resumed_download_never_mixes_two_files(new, tags, heeds, requests, monkeypatch):
+    monkeypatch.setattr(transfer, "_ATTEMPTS", 1)
+    state, log = {"content": OLD, "tag": tags[0], "heeds": heeds, "most": 3000}, []
+    with serve(versioned_server(state, log)) as address:
+        monkeypatch.setenv("BOXWRIGHT_MIRROR", address)
+        with pytest.raises(InputError, match="cannot be fetched"):
+            transfer.fetch(f"{address}/a.zip", Path("a.zip"), "")
+        state.update(content=new, tag=tags[1], most=None)
+        log.clear()
+        transfer.fetch(f"{address}/a.zip", Path("a.zip"), "")
+    assert Path("a.zip").read_bytes() == new and log == requests and list(Path().iterdir()) == [Path("a.zip")]
+
+
+def test_a_permanent_redirect_is_followed_as_on_python_3_10(monkeypatch):
+    def answer(request):
+        if request.path == "/moved/a.zip":
+            return file_server({"a.zip": OLD}, [])(request)
+        request.send_response(308)
+        request.send_header("Location", "/moved/a.zip")
+        return request.end_headers()
+
+    monkeypatch.delattr(urllib.request.HTTPRedirectHandler, "http_error_308", raising=False)
+    with serve(answer) as address:
+        monkeypatch.setenv("BOXWRIGHT_MIRROR", address)
+        transfer.fetch(f"{address}/a.zip", Path("a.zip"), "")
+    assert Path("a.zip").read_bytes() == OLD
+
+
+def test_a_web_page_in_place_of_an_archive_is_named(monkeypatch):
+    with serve(file_server({"set.zip": b"<!DOCTYPE html><title>Sign in</title>"}, [])) as address:
+        monkeypatch.setenv("BOXWRIGHT_MIRROR", address)
+        with pytest.raises(InputError, match=r"set\.zip: it is a web page"):
+            load(put("own.yaml", f"path: own\ntrain: a\ndownload: [{{url: '{address}/set.zip', sha256: '00'}}]"))

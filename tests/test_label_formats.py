@@ -16,11 +16,14 @@ def test_all_four_formats_give_the_same_index():
     datasets = [load(write(write.__name__)) for write in (layouts.yolo, layouts.coco, layouts.voc, layouts.darknet)]
     assert all(content(dataset) == EXPECTED and dataset.names == ("cat", "dog") for dataset in datasets)
     assert len({(dataset.splits["train"].fingerprint, dataset.splits["val"].fingerprint) for dataset in datasets}) == 1
-    # A run resumes only on the fingerprint that it started with. These are release 56a8097's, for a file of fixed bytes.
+    # A run resumes only on the fingerprint that it started with. These are release 56a8097's.
     root = layouts.write("fixed", "{split}/{stem}.bmp", "{split}/{stem}.txt")
     for path in root.rglob("*.bmp"):
         Image.new("RGB", layouts.SIZE, (ord(path.stem), 0, 0)).save(path)
-    assert [split.fingerprint for split in load(root).splits.values()] == ['31bf4541e45693213a15', '9f012b1c72801130933c']
+    assert [split.fingerprint for split in load(root).splits.values()] == [
+        "31bf4541e45693213a15",
+        "9f012b1c72801130933c",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -145,7 +148,7 @@ def test_voc_as_tools_write_it(capsys):
     [
         ('<!DOCTYPE a [<!ENTITY b "c">]><annotation>&b;</annotation>', "b.xml:1: it declares XML entities"),
         ("<annotation>\n<object>", "b.xml:2: not valid XML"),
-        ("", "not valid XML"),
+        ("", "b.xml: it is empty"),
         ("<annotation>\n<object><name>cat</name></object></annotation>", "b.xml:2: an <object> needs"),
     ],
 )
@@ -170,5 +173,6 @@ def test_no_labelled_image_becomes_a_background():
     put("set/labelmap.txt", "# label:color\nbackground:0,0,0::\ndog:1,1,1::\ncat:2,2,2::")
     put_image("set/train/runs/exp/x.jpg")
     assert content(load("set")) == EXPECTED and load("set").names == ("dog", "cat")
-    Path("set/train/c.xml").rename("set/train/c.json")
+    Path("set/train/c.xml").unlink()
+    put("set/train/c.json", '{"shapes": []}')
     assert "LabelMe" in refusal()

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from boxwright.utils.boxes import Array
-from boxwright.utils.errors import InputError
+from boxwright.utils.errors import Failure, InputError
 from boxwright.utils.options.fields import environment
 from boxwright.utils.system import files
 from boxwright.utils.system.overlap import chunked, overlapped
@@ -22,14 +22,16 @@ from boxwright.utils.system.overlap import chunked, overlapped
 LIMIT_VARIABLE = "BOXWRIGHT_CACHE_LIMIT_GB"
 KINDS = ("index", "images")  # the folders whose entries may be evicted
 _DEFAULT_LIMIT_GB = 50
+NOT_WHOLE = (OSError, ValueError, KeyError, TypeError)  # what mapping a lost or damaged entry raises
 _ALIGNMENT = 64
+_ATTEMPTS = 3  # at an entry that is deleted while it is made
 
 Mapped = tuple[dict[str, Any], dict[str, Array]]  # what a file says about its arrays, and the arrays
 
 
 def folder() -> Path:
     home = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or Path.home() / ".cache"
-    path = Path(os.environ.get("BOXWRIGHT_CACHE") or Path(home, "boxwright")).expanduser().absolute()
+    path = Path(os.path.expanduser(os.environ.get("BOXWRIGHT_CACHE") or Path(home, "boxwright"))).absolute()
     try:
         for kind in KINDS:
             (path / kind).mkdir(parents=True, exist_ok=True)
@@ -65,19 +67,36 @@ def _status(path: str) -> str:
 
 
 def obtain(path: Path, is_whole: Callable[[Path], bool], build: Callable[[], None]) -> Path:
-    """Build an entry unless it is there. Commands that want the same one wait for the first."""
-    if not is_whole(path):
-        with files.locked(path.with_suffix(".lock")):
+    """Build an entry unless it is there. Commands that want the same one wait for the first.
+
+    Anyone may delete the cache at any time. A mapped entry outlives that, so map the entry at once.
+    """
+    for attempts_left in reversed(range(_ATTEMPTS)):
+        if is_whole(path):
+            break
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lock = path.with_suffix(".lock")
+        with files.locked(lock):
             files.sweep(path.parent, path.name)
-            if not is_whole(path):
-                build()
+            try:
+                if not is_whole(path):
+                    build()
+                break
+            except Failure:
+                was_deleted = not lock.exists()
+                if not (was_deleted and attempts_left):
+                    raise
     mark_used(path)
     return path
 
 
 def obtain_arrays(path: Path, build: Callable[[], None]) -> Mapped:
     """Map an entry that `build` makes with `write_arrays`."""
-    return map_arrays(obtain(path, holds_arrays, build))
+    for _ in range(_ATTEMPTS):
+        obtain(path, holds_arrays, build)
+        with suppress(FileNotFoundError):
+            return map_arrays(path)
+    raise Failure(f"{path}: it is deleted each time it is made. Set BOXWRIGHT_CACHE to a folder of this run's own.")
 
 
 def mark_used(path: Path) -> None:
@@ -152,6 +171,6 @@ def _padding(offset: int) -> int:
 def holds_arrays(path: Path) -> bool:
     try:
         map_arrays(path)
-    except (OSError, ValueError, KeyError, TypeError):
+    except NOT_WHOLE:
         return False
     return True

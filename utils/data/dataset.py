@@ -1,7 +1,5 @@
 """A whole dataset: its splits, indexed and checked, under one list of class names."""
 
-import itertools
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,19 +8,16 @@ from typing import Any
 import numpy as np
 
 from boxwright.utils.data import cache
-from boxwright.utils.data.sources import class_names, pairing, paths
+from boxwright.utils.data.sources import class_names, drawn, refusals
 from boxwright.utils.data.sources.formats import table
 from boxwright.utils.data.sources.index import Index, load_index
-from boxwright.utils.data.sources.record import BAD_LABEL, FINDINGS, UNUSABLE, WARNINGS
+from boxwright.utils.data.sources.record import BAD_LABEL, FINDINGS, UNUSABLE, WARNINGS, check_class_count
 from boxwright.utils.data.sources.spec import DatasetSpec, load_spec
 from boxwright.utils.data.split import Split
-from boxwright.utils.errors import InputError
+from boxwright.utils.errors import InputError, blame
 from boxwright.utils.system import console
 
 SINGLE_CLASS = "item"
-MAX_UNUSABLE_SHARE = 0.1
-_FEW = 5  # unusable images that a small split may have regardless, if they are not half of it
-_MOST_LISTED = 100
 _MOST_UNUSABLE_LISTED = 20
 _HELD_OUT_ONE_IN = 10
 
@@ -48,55 +43,24 @@ class Dataset:
     def origin(self, split: str) -> str:
         """The format and the place that a split is read from."""
         formats = " and ".join(self.splits[split].index.formats) or "no"
-        sources = self.spec.splits.get(split) or self.spec.splits.get("train") or self.spec.splits["val"]
-        return f"{formats} labels, {console.listing(sources, 3)}"
+        return f"{formats} labels, {console.listing(self._sources(split), 3)}"
 
     def check(self, needed: Sequence[str], skip_bad: bool) -> None:
         """Refuse a dataset that cannot be used as it is."""
         used = {self.splits[split].index.file for split in needed}
         indexes = {split: index for split, index in self.indexes.items() if index.file in used}
         if not skip_bad:
-            _refuse_bad_labels(list(indexes.values()))
-        for split, index in indexes.items():
-            unusable = index.finding_counts.get(UNUSABLE, 0)
-            total = unusable + len(index)
-            if unusable > min(max(MAX_UNUSABLE_SHARE * total, _FEW), total / 2) and not (skip_bad and len(index)):
-                cause = (
-                    f"{unusable:,} of the {total:,} images of {split} cannot be used, "
-                    f"such as {index.first_findings[UNUSABLE]}"
-                )
-                raise InputError(cause.rstrip("."), "To go on with the rest, add --skip-bad.", self.spec.file)
-            if not len(index) or (split == "train" and not len(index.boxes)):
-                raise self._nothing_found(split, index)
+            refusals.refuse_bad_labels(list(indexes.values()))
+        with blame(self.spec.file):
+            for split, index in indexes.items():
+                if not skip_bad or not len(index):
+                    refusals.refuse_many_unusable(split, index)
+                if not len(index) or (split == "train" and not len(index.boxes)):
+                    raise refusals.nothing_found(split, index, self._sources(split), self.spec.roots[0])
 
-    def _nothing_found(self, split: str, index: Index) -> InputError:
-        sources = self.spec.splits.get(split, ())
-        folders = (
-            [Path(index.path(0)).parent]
-            if len(index)
-            else [inner for source in sources for inner in (source, source / "images")]
-        )
-        if any(re.match(r"[0-9a-f]{8}(-|__)", stem) for folder in folders for stem in pairing.label_files(folder)):
-            cause = (
-                "this looks like a Label Studio export, "
-                "which leaves the images out and puts a hash before each label's name"
-            )
-            return InputError(
-                cause, "Export as 'YOLO with Images', or give each image its label's name.", self.spec.file
-            )
-        if not len(index):
-            return InputError(
-                f"{split} has no usable image in {console.listing(sources)}",
-                "Check the path, and that the images are JPEG, PNG, BMP, TIFF or WebP.",
-                self.spec.file,
-            )
-        places = sources if any(map(table.of_source, sources)) else paths.label_folders(folders[0])
-        looked = "".join(f"\n  {place}" for place in places)
-        return InputError(
-            f"{split} has no labels",
-            f"Name each label file as its image, with .txt or .xml. They were looked for in:{looked}",
-            self.spec.file,
-        )
+    def _sources(self, split: str) -> tuple[Path, ...]:
+        """A split that the dataset lacks is taken from one that it has."""
+        return self.spec.splits.get(split) or self.spec.splits.get("train") or self.spec.splits["val"]
 
 
 def load_dataset(
@@ -126,6 +90,10 @@ def load_dataset(
         if split in wanted
     }
     cache.make_room(0, keep=[index.file for index in indexes.values()])
+    _warn_of_drawn_pictures(list(indexes.values()))
+    if not single_class:
+        label_folders = [folder for index in indexes.values() for folder in index.numbered_label_folders]
+        class_names.check_numbering(label_folders, spec.names, spec.file, spec.roots)
 
     names = spec.names or _names_in_labels(list(indexes.values()), spec.file)
     class_numbers = {name: 0 if single_class else number for number, name in enumerate(names)}
@@ -142,16 +110,30 @@ def load_dataset(
 def _assign_sources(spec: DatasetSpec, needed: Sequence[str], is_new: bool) -> dict[str, tuple[Path, ...]]:
     """What each split is read from. Only val may be needed and lacking, since it can be held out of train."""
     sources = dict(spec.splits)
-    if "train" in needed and "train" not in sources and "val" in sources and spec.file.is_dir():
+    if "train" in needed and "train" not in sources and "val" in sources and spec.is_discovered:
         console.notice("the folder has a val split only, which is used for training.")
         sources["train"] = sources.pop("val")
-    if is_new and sources == {"train": (spec.file,)}:
+    if is_new and sources == {"train": spec.roots[:1]} and spec.is_discovered:
         sources = {needed[0]: sources["train"]}
     for split in needed:
         can_be_held_out = split == "val" and "train" in sources
         if split not in sources and not can_be_held_out:
-            raise InputError(f"it has no {split} split", f"Add '{split}:' with the path of its images.", spec.file)
+            where = "a yaml" if spec.file.is_dir() else "it"
+            raise InputError(
+                f"it has no {split} split", f"Put '{split}:' and its images' path into {where}.", spec.file
+            )
     return sources
+
+
+def _warn_of_drawn_pictures(indexes: list[Index]) -> None:
+    """They are used, since the user named them."""
+    image_folders = dict.fromkeys(folder for index in indexes for folder in index.image_folders)
+    output_folders = dict.fromkeys(filter(None, map(drawn.output_folder_of, image_folders)))
+    if output_folders:
+        console.warn(
+            f"{console.listing(output_folders)} is the output of one of our commands. If its pictures have boxes "
+            "drawn on them, a model learns the painted boxes. Train on the original images instead."
+        )
 
 
 def _whole_split(name: str, index: Index, class_numbers: dict[str, int]) -> Split:
@@ -165,6 +147,8 @@ def _names_in_labels(indexes: list[Index], file: Path) -> tuple[str, ...]:
     others = {name for index in indexes for name in index.names} - listed.keys()
     are_numbered = [table.is_numbered(name) for index in indexes if index.names for name in index.formats]
     if not any(are_numbered):
+        with blame(file):
+            check_class_count(len(listed) + len(others))
         return (*listed, *sorted(others))
     if not all(are_numbered):
         cause = (
@@ -197,7 +181,9 @@ def _tell_findings(dataset: Dataset, splits: Sequence[str]) -> None:
         count = sum(index.finding_counts[kind] for index in affected)
         line = f"{meaning}: {count:,}"
         if kind == UNUSABLE:
-            line += "".join(f"\n  {finding}" for finding in list_findings(affected, kind, _MOST_UNUSABLE_LISTED))
+            line += "".join(
+                f"\n  {finding}" for finding in refusals.list_findings(affected, kind, _MOST_UNUSABLE_LISTED)
+            )
         elif kind != BAD_LABEL:  # those are listed when the dataset is refused
             first = affected[0].first_findings[kind]
             line += f" (first: {first})" if count > 1 else f" ({first})"
@@ -205,22 +191,3 @@ def _tell_findings(dataset: Dataset, splits: Sequence[str]) -> None:
             console.warn(line)
         else:
             console.notice(line)
-
-
-def list_findings(indexes: list[Index], kind: str, most: int) -> list[str]:
-    """The first findings of a kind, and a line that counts the rest."""
-    affected = [index for index in indexes if kind in index.finding_counts]
-    found = (str(finding) for index in affected for finding in index.findings() if finding.kind == kind)
-    lines = list(itertools.islice(found, most))
-    rest = sum(index.finding_counts[kind] for index in affected) - len(lines)
-    if rest:
-        lines.append(f"and {rest:,} more; train.py --check writes them all to problems.csv")
-    return lines
-
-
-def _refuse_bad_labels(indexes: list[Index]) -> None:
-    if problems := list_findings(indexes, BAD_LABEL, _MOST_LISTED):
-        listed = "".join(f"\n  {problem}" for problem in problems)
-        raise InputError(
-            f"the dataset has bad labels. Correct them, or add --skip-bad to leave their images out.{listed}"
-        )

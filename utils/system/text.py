@@ -3,18 +3,29 @@
 import os
 import unicodedata
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
 from boxwright.utils.errors import InputError, blame
+from boxwright.utils.system.signatures import what_it_is
 
 MAX_YAML_BYTES = 10_000_000
 MAX_YAML_VALUES = 200_000
 MAX_YAML_DEPTH = 20
 MAX_TEXT_BYTES = 1_000_000_000
 EMPTY = ("", "null", "Null", "NULL", "~", "None", None)
+# What `what_it_is` may say of a file that is what its suffix says. JSON is yaml too.
+_CONTENTS = {
+    ".json": "a JSON file",
+    ".yaml": "a JSON file",
+    ".yml": "a JSON file",
+    ".xml": "an XML file",
+    ".zip": "a zip archive",
+}
+_FAILED_DOWNLOADS = ("a web page", "a Git LFS pointer")
 
 
 class Mapping(dict[str, Any]):
@@ -42,6 +53,38 @@ def normal(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
+def is_valid(name: str) -> bool:
+    """Whether text can be written as UTF-8. An escape in JSON can give half of a character, which cannot."""
+    return not any(unicodedata.category(character) == "Cs" for character in name)
+
+
+def misnamed(path: str | Path) -> InputError | None:
+    """The error for a text or zip file whose first bytes show that it is not what its name says."""
+    try:
+        content = what_it_is(path)
+    except OSError:
+        return None
+    suffix = os.path.splitext(path)[1].lower()
+    if content in ("", _CONTENTS.get(suffix)):
+        return None
+    return InputError(f"it is {content}", "Put the right file in its place, or name another.", path)
+
+
+@contextmanager
+def naming_true_content(path: str | Path) -> Iterator[None]:
+    """If a file cannot be read in this block because it is something else, say that instead."""
+    try:
+        yield
+    except InputError as error:
+        raise misnamed(path) or error from None
+
+
+def refuse_failed_download(path: str | Path) -> None:
+    """For the kinds of file that any text could pass for."""
+    if what_it_is(path).startswith(_FAILED_DOWNLOADS) and (error := misnamed(path)):
+        raise error
+
+
 def read_bytes(path: str | Path, limit: int) -> bytes:
     try:
         with open(path, "rb", buffering=0) as file:
@@ -59,11 +102,10 @@ def read_lines(path: str | Path, limit: int = MAX_TEXT_BYTES) -> Iterator[tuple[
     try:
         text = content.decode("utf-8-sig")
     except UnicodeDecodeError as error:
-        raise InputError(
-            "not UTF-8 text", "Save it as UTF-8.", path, content.count(b"\n", 0, error.start) + 1
-        ) from None
+        line_number = content.count(b"\n", 0, error.start) + 1
+        raise misnamed(path) or InputError("not UTF-8 text", "Save it as UTF-8.", path, line_number) from None
     if "\0" in text:
-        raise InputError("not UTF-8 text: it holds zero bytes", "Save it as UTF-8.", path, 1)
+        raise misnamed(path) or InputError("not UTF-8 text: it holds zero bytes", "Save it as UTF-8.", path, 1)
     return ((number, line) for number, raw in enumerate(text.splitlines(), 1) if (line := raw.strip()))
 
 
@@ -73,32 +115,48 @@ def read_yaml(path: Path) -> Mapping:
     YAML's own typing turns the class `no` into False and `007` into 7, and leaves `1e-3` a string. So the reader of
     each key converts it, knowing what it should be.
     """
-    with blame(path):
+    with blame(path), naming_true_content(path):
+        source = read_bytes(path, MAX_YAML_BYTES)
+        refuse_failed_download(path)
         try:
-            content = _Composer(read_bytes(path, MAX_YAML_BYTES)).document()
+            content = _Composer(source).document()
         except yaml.MarkedYAMLError as error:
-            escape = "quoted scalar" in str(error.context) and "end of" not in str(error.problem)
-            remedy = (
-                "Write paths with / or in single quotes."
-                if escape
-                else "Check brackets and quotes, and indent with spaces."
-            )
-            line = error.problem_mark.line + 1 if error.problem_mark else 0
-            raise InputError(f"not valid yaml: {error.problem}", remedy, line=line) from None
+            raise _syntax_error(error) from None
         except (yaml.YAMLError, UnicodeError):
-            raise InputError("not UTF-8 text", "Save it as UTF-8.") from None
+            raise InputError("not UTF-8 text, or it has control characters", "Save it as plain UTF-8.") from None
         if not isinstance(content, Mapping):
             raise InputError("holds no 'key: value' lines", "Check that it is the right file.")
     return content
 
 
+def _syntax_error(error: yaml.MarkedYAMLError) -> InputError:
+    is_bad_escape = "quoted scalar" in str(error.context) and "end of" not in str(error.problem)
+    if is_bad_escape:
+        remedy = "In double quotes a backslash starts an escape. Use single quotes, or / in a path."
+    else:
+        remedy = "Check brackets and quotes, and indent with spaces."
+    line = error.problem_mark.line + 1 if error.problem_mark else 0
+    return InputError(f"not valid yaml: {error.problem}", remedy, line=line)
+
+
+class _Anchored(NamedTuple):
+    """A value that an alias may repeat, and what each repeat adds."""
+
+    value: Any
+    value_count: int
+    text_bytes: int
+    levels: int
+
+
 class _Composer:
-    """Builds values from yaml events. It counts an alias at its full size, so that none can run away."""
+    """Builds values from yaml events. It counts an alias at its full size and depth, so that none can run away."""
 
     def __init__(self, content: bytes) -> None:
         self.events: Iterator[Any] = yaml.parse(content, yaml.CBaseLoader)
-        self.anchors: dict[str | None, tuple[Any, int]] = {}
-        self.count = 0
+        self.anchors: dict[str, _Anchored] = {}
+        self.value_count = 0
+        self.text_bytes = 0
+        self.deepest = 0  # level within the value that is being built
 
     def document(self) -> Any:
         values = [self.value(event, 0) for event in self.events if isinstance(event, yaml.NodeEvent)]
@@ -107,21 +165,36 @@ class _Composer:
         return next(filter(None, values), None)
 
     def value(self, event: Any, depth: int) -> Any:
-        line, start = event.start_mark.line + 1, self.count
-        if isinstance(event, yaml.AliasEvent) and event.anchor not in self.anchors:
-            raise InputError(f"*{event.anchor} refers to nothing", "Put the text in quotes.", line=line)
-        self.count += self.anchors[event.anchor][1] if isinstance(event, yaml.AliasEvent) else 1
-        if self.count > MAX_YAML_VALUES or depth > MAX_YAML_DEPTH:
-            limits = f"{MAX_YAML_VALUES:,} values and {MAX_YAML_DEPTH} levels"
-            raise InputError(f"expands past the limit of {limits}", "Check its aliases.", line=line)
+        line = event.start_mark.line + 1
         if isinstance(event, yaml.AliasEvent):
-            return self.anchors[event.anchor][0]
+            if event.anchor not in self.anchors:
+                raise InputError(f"*{event.anchor} refers to nothing", "Put the text in quotes.", line=line)
+            anchored = self.anchors[event.anchor]
+            self.count(anchored.value_count, anchored.text_bytes, depth + anchored.levels, line)
+            return anchored.value
+
+        values_before, bytes_before, deepest_before = self.value_count, self.text_bytes, self.deepest
+        self.deepest = depth
         if isinstance(event, yaml.ScalarEvent):
+            self.count(1, len(event.value.encode()), depth, line)
             value: Any = event.value
         else:
+            self.count(1, 0, depth, line)
             value = self.mapping(depth) if isinstance(event, yaml.MappingStartEvent) else self.sequence(depth)
-        self.anchors[event.anchor] = value, self.count - start
+        if event.anchor:
+            added_values, added_bytes = self.value_count - values_before, self.text_bytes - bytes_before
+            self.anchors[event.anchor] = _Anchored(value, added_values, added_bytes, self.deepest - depth)
+        self.deepest = max(self.deepest, deepest_before)
         return value
+
+    def count(self, values: int, text_bytes: int, depth: int, line: int) -> None:
+        self.value_count += values
+        self.text_bytes += text_bytes
+        self.deepest = max(self.deepest, depth)
+        if self.value_count > MAX_YAML_VALUES or self.text_bytes > MAX_YAML_BYTES or depth > MAX_YAML_DEPTH:
+            limits = f"{MAX_YAML_VALUES:,} values, {MAX_YAML_BYTES:,} bytes or {MAX_YAML_DEPTH} levels"
+            remedy = "Check its aliases, which count in full." if self.anchors else "Check that it is the right file."
+            raise InputError(f"it goes past the limit of {limits}", remedy, line=line)
 
     def sequence(self, depth: int) -> Sequence:
         items = Sequence()

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from boxwright.utils.boxes import to_centres
-from boxwright.utils.data.dataset import Dataset, list_findings
+from boxwright.utils.data.dataset import Dataset
 from boxwright.utils.data.sources.record import BAD_LABEL, FINDINGS, REGULAR
+from boxwright.utils.data.sources.refusals import list_findings
 from boxwright.utils.data.split import Split
 from boxwright.utils.system import console, files
 

@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from enum import IntEnum
 from pathlib import Path
 
-from boxwright.utils.data.sources import paths
+from boxwright.utils.data.sources import drawn, paths
 from boxwright.utils.data.sources.formats import table
+from boxwright.utils.data.sources.record import WARNINGS
 from boxwright.utils.errors import InputError
-from boxwright.utils.system import console
+from boxwright.utils.system import console, text
 
 SPLITS = ("train", "val", "test")
 _SPLIT_WORDS = {
@@ -25,6 +26,7 @@ _SPLIT_WORDS = {
 }
 _NO_SPLIT = ""
 _NAMES_A_SPLIT = rb"(?im)^\W*(train|val\w*)\W*[:=]"
+_NAMES_CLASSES = rb"(?im)^\W*(names|class_names|classes)\W*[:=](?!\s*null)"
 _WRITE_YAML = "Write a yaml that names 'train' and 'val', and give that as --data."
 _MOST_SPLIT_FILES = 50  # with one suffix in one folder; more are one for each image
 _MAX_DEPTH = 4
@@ -47,6 +49,9 @@ def description(folder: Path) -> Path | None:
     """The dataset yaml or Darknet .data file at the top of a folder, if it has one."""
     files = [folder / name for name in paths.contents(folder).files if paths.suffix(name) in (".yaml", ".yml", ".data")]
     found = [file for file in files if re.search(_NAMES_A_SPLIT, paths.ends(file))]
+    found = found or [file for file in files if re.search(_NAMES_CLASSES, paths.ends(file))]
+    if not found:
+        _warn_of_misnamed(files)
     yamls = [file for file in found if file.suffix != ".data"]
     found = yamls or found
     if len(found) > 1:
@@ -79,9 +84,13 @@ def splits(root: Path) -> dict[str, tuple[Path, ...]]:
     """The sources of each split. A folder in which none is found is train as a whole."""
     candidates: dict[str, Candidates] = defaultdict(lambda: defaultdict(list))
     unsplit_folders = []
+    drawn_folders = []
     for kind, source in _sources(root):
         split = split_in(source.relative_to(root))
-        if split != _NO_SPLIT or kind in (Kind.LABEL_FILE, Kind.IMAGE_SET):
+        is_given_as_split = split != _NO_SPLIT and source.parent == root
+        if kind == Kind.FOLDER and not is_given_as_split and drawn.is_inside(source, root):
+            drawn_folders.append(source)
+        elif split != _NO_SPLIT or kind in (Kind.LABEL_FILE, Kind.IMAGE_SET):
             candidates[split][kind].append(source)
         elif kind == Kind.FOLDER:
             unsplit_folders.append(source)
@@ -93,6 +102,8 @@ def splits(root: Path) -> dict[str, tuple[Path, ...]]:
     if unsplit_folders and any(sources[0].is_dir() for sources in chosen.values()):
         left_out = _relative_listing(unsplit_folders, root)
         console.warn(f"these folders of images belong to no split, and are left out: {left_out}. {_WRITE_YAML}")
+    if drawn_folders and chosen:
+        console.warn(f"{WARNINGS['drawn']}: {_relative_listing(drawn_folders, root)}")
     return chosen or {"train": (root,)}
 
 
@@ -124,6 +135,8 @@ def _sources(folder: Path, depth: int = 0) -> Iterator[tuple[Kind, Path]]:
         may_label_a_split = suffix in label_suffixes and suffix_counts[suffix] <= _MOST_SPLIT_FILES
         if may_label_a_split and table.recognise(folder / name):
             yield Kind.LABEL_FILE, folder / name
+        elif may_label_a_split and split_in(Path(folder.name, name)) and suffix != ".txt":
+            _warn_of_misnamed([folder / name])
         elif name.endswith(".txt") and "ImageSets" in (folder.name, folder.parent.name):
             if _is_detection_image_set(folder / name):
                 yield Kind.IMAGE_SET, folder / name
@@ -136,6 +149,13 @@ def _sources(folder: Path, depth: int = 0) -> Iterator[tuple[Kind, Path]]:
         for name in folders:
             if name != "labels" and paths.may_hold_data(name):
                 yield from _sources(folder / name, depth + 1)
+
+
+def _warn_of_misnamed(files: list[Path]) -> None:
+    """A file whose download failed is not recognised, and the dataset would seem to have no labels or names."""
+    for file in files:
+        if error := text.misnamed(file):
+            console.warn(str(error))
 
 
 def _is_detection_image_set(file: Path) -> bool:

@@ -1,11 +1,7 @@
-"""Fetching datasets and weights: resumable, checked, and unpacked where nothing can escape."""
+"""Fetching the archives of a dataset: checked, and unpacked where nothing can escape."""
 
-import http.client
 import os
 import shutil
-import time
-import urllib.error
-import urllib.request
 import zipfile
 import zlib
 from collections.abc import Sequence
@@ -16,14 +12,16 @@ from urllib.parse import urlsplit
 import torch
 
 from boxwright.utils.data.sources import paths
-from boxwright.utils.errors import Failure, InputError, blame
+from boxwright.utils.data.sources.transfer import fetch as fetch
+from boxwright.utils.data.sources.transfer import need_space
+from boxwright.utils.errors import InputError, blame
 from boxwright.utils.options.fields import option, parse
 from boxwright.utils.system import console, files, text
 
 MAX_EXPANSION = 100  # an archive may unpack to this many times its size
 _ALWAYS_UNPACKED_BYTES = 100e6
-_ATTEMPTS = 4
-_BLOCK = 1 << 20
+_ENCRYPTED = 0x1  # among the flags of a zip's member
+_MAKE_ROOM = "Make room, or set BOXWRIGHT_DATASETS."
 
 
 @dataclass(frozen=True)
@@ -52,7 +50,7 @@ class Archive:
 
 
 def datasets_folder() -> Path:
-    return Path(os.environ.get("BOXWRIGHT_DATASETS") or "datasets").expanduser().absolute()
+    return Path(os.path.expanduser(os.environ.get("BOXWRIGHT_DATASETS") or "datasets")).absolute()
 
 
 def archives(content: text.Mapping, needed: Sequence[str]) -> list[Archive]:
@@ -86,50 +84,12 @@ def fetch_dataset(wanted: Sequence[Archive], root: Path, hint: str) -> None:
             if archive in remote:
                 others = "".join(f"\n  {other.url}" for other in remote[remote.index(archive) :])
                 fetch(archive.url, root / archive.name, f"Fetch these yourself and put them into {root}:{others}")
-            _verify(root / archive.name, archive.sha256)
-            _unpack(archive, root)
+            with text.naming_true_content(root / archive.name):
+                _verify(root / archive.name, archive.sha256)
+                _unpack(archive, root)
             if archive in remote:
                 (root / archive.name).unlink()
         (root / ".unfinished").unlink()
-
-
-def fetch(url: str, file: Path, remedy: str) -> None:
-    """Download to `file`, going on from what an earlier attempt left."""
-    if mirror := os.environ.get("BOXWRIGHT_MIRROR"):
-        url = f"{mirror.rstrip('/')}/{file.name}"
-    partial = file.with_name(file.name + ".part")
-    partial.touch()
-    failures = 0
-    while True:
-        had = partial.stat().st_size
-        try:
-            _continue(url, partial)
-            partial.replace(file)
-            return
-        except (urllib.error.URLError, http.client.HTTPException, ConnectionError, TimeoutError) as error:
-            have = partial.stat().st_size
-            failures = 0 if have > had else failures + 1
-            if not have:
-                partial.unlink()
-            if not have or failures == _ATTEMPTS:
-                raise InputError(f"cannot be fetched: {getattr(error, 'reason', error)}", remedy, url) from None
-            time.sleep(failures)
-
-
-def _continue(url: str, partial: Path) -> None:
-    have = partial.stat().st_size
-    # Asking for the last byte again keeps the range valid when the file is already whole.
-    request = urllib.request.Request(url, headers={"Range": f"bytes={have - 1}-"} if have else {})
-    with urllib.request.urlopen(request, timeout=60) as response, partial.open("r+b") as file:
-        start = file.seek(have - 1 if response.status == http.client.PARTIAL_CONTENT else 0)
-        length = int(response.headers.get("Content-Length", 0))
-        _need_space(partial.parent, start + length - have)
-        with console.progress(partial.stem, start + length or None, initial=start, unit="B", unit_scale=True) as bar:
-            while block := response.read1(_BLOCK):
-                bar.update(file.write(block))
-        if file.tell() < start + length:
-            raise ConnectionError("the connection broke")
-        file.truncate()
 
 
 def _announce(remote: Sequence[Archive], root: Path, hint: str) -> None:
@@ -143,15 +103,7 @@ def _announce(remote: Sequence[Archive], root: Path, hint: str) -> None:
         console.notice(f"with no GPU this dataset takes weeks to train on: {hint} is the one to try.")
     fetched = sum(file.stat().st_size for file in root.glob("*.part"))
     # Each archive is removed once it is unpacked, so only the largest exists twice.
-    _need_space(root, int(sum(sizes) + max(sizes)) - fetched)
-
-
-def _need_space(folder: Path, byte_count: int) -> None:
-    if byte_count > (free := shutil.disk_usage(folder).free):
-        raise Failure(
-            f"{folder}: {console.size(byte_count)} are needed and {console.size(free)} are free. Make room, "
-            "or set BOXWRIGHT_DATASETS."
-        )
+    need_space(root, int(sum(sizes) + max(sizes)) - fetched, _MAKE_ROOM)
 
 
 def _verify(file: Path, sha256: str) -> None:
@@ -175,13 +127,17 @@ def _unpack(archive: Archive, root: Path) -> None:
                     "If you trust it, unpack it yourself.",
                 )
             for member in members:
+                if member.flag_bits & _ENCRYPTED:
+                    raise InputError("it needs a password", "Unpack it yourself.")
                 _require_inside(member.filename, "its member")
-            _need_space(root, total)
+            need_space(root, total, _MAKE_ROOM)
             with console.progress(f"Unpacking {file.name}", total, unit="B", unit_scale=True) as bar:
                 for member in members:
                     zipped.extract(member, staging)
                     bar.update(member.file_size)
-    except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError) as error:
+    except NotImplementedError as error:
+        raise InputError(f"cannot be unpacked here: {error}", "Unpack it yourself.", file) from None
+    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
         raise InputError(f"not a whole zip file: {error}", "Delete it, and run again.", file) from None
     # An archive often wraps everything in a folder of the dataset's own name.
     is_wrapped = paths.contents(staging).folders == [root.name]

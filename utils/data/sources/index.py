@@ -4,8 +4,9 @@ import hashlib
 import json
 import os
 from array import array
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,8 @@ from boxwright.utils.boxes import Array
 from boxwright.utils.data import cache
 from boxwright.utils.data.sources import listing, scan
 from boxwright.utils.data.sources.formats import table
-from boxwright.utils.data.sources.record import MAX_CLASSES, Declared, Entry, Finding, Record
-from boxwright.utils.errors import InputError
+from boxwright.utils.data.sources.record import Declared, Entry, Finding, Record, check_class_count, checked_names
+from boxwright.utils.errors import blame
 from boxwright.utils.system import console
 
 FORMAT = 2
@@ -28,14 +29,16 @@ class Index:
 
     def __init__(self, file: Path, mapped: cache.Mapped | None = None) -> None:
         self.file = file
-        meta, self._arrays = mapped or cache.map_arrays(file)
+        self._mapped = mapped or cache.map_arrays(file)
+        meta, self._arrays = self._mapped
         self.names: list[str] = meta["names"]
         self.categories: dict[str, Any] = meta["categories"]  # the label file's id of each name, if it lists them
         self.fingerprint: str = meta["fingerprint"]
         self.finding_counts: dict[str, int] = meta["finding_counts"]
         self.first_findings = {kind: Finding(*finding) for kind, finding in meta["first_findings"].items()}
         self.formats: list[str] = meta["formats"]  # the names of those that its labels were read in
-        self._folders: list[str] = meta["folders"]
+        self.numbered_label_folders: list[str] = meta["numbered_label_folders"]
+        self.image_folders: list[str] = meta["folders"]
         self.sizes = self._arrays["sizes"].reshape(-1, 2)
         self.digests = self._arrays["digests"]
         self.name_hashes = self._arrays["name_hashes"]
@@ -45,15 +48,15 @@ class Index:
         self.flags = self._arrays["flags"]
         self.areas = self._arrays["areas"]
 
-    def __reduce__(self) -> tuple[type, tuple[Path]]:
-        """A spawned worker maps the file again, instead of getting a copy."""
-        return Index, (self.file,)
+    def __reduce__(self) -> tuple[type, tuple[Path, cache.Mapped | None]]:
+        """A spawned worker maps the file again. It gets a copy only if the file has left the cache meanwhile."""
+        return Index, (self.file, None if self.file.exists() else self._mapped)
 
     def __len__(self) -> int:
         return len(self.sizes)
 
     def path(self, image: int) -> str:
-        folder = self._folders[self._arrays["folders"][image]]
+        folder = self.image_folders[self._arrays["folders"][image]]
         name, _ = self._name_and_id(image)
         return os.path.join(folder, name)
 
@@ -98,16 +101,18 @@ def load_index(title: str, sources: Sequence[Path], roots: Sequence[Path], decla
             for item in scan.records(listing.entries(sources, roots), image_count, declared):
                 builder.add(item)
                 bar.update()
+        with blame(sources[0]):
+            builder.review()
         builder.write(file, _categories(sources))
 
     return Index(file, cache.obtain_arrays(file, build))
 
 
 def _latest(folder: Path, identity: str) -> Index | None:
-    earlier = sorted(folder.glob(f"{identity}-*.bin"), key=os.path.getmtime)
-    if earlier and cache.holds_arrays(earlier[-1]):
-        cache.mark_used(earlier[-1])
-        return Index(earlier[-1])
+    with suppress(*cache.NOT_WHOLE):  # there is none, or another command has just evicted it
+        latest = max(folder.glob(f"{identity}-*.bin"), key=os.path.getmtime)
+        cache.mark_used(latest)
+        return Index(latest)
     return None
 
 
@@ -160,7 +165,8 @@ class _Builder:
         }
         self.folders: dict[str, int] = {}
         self.names: dict[str, int] = {}
-        self.formats: set[str] = set()
+        self.label_folders: dict[str, set[str]] = defaultdict(set)  # by the name of their format
+        self.tallies: dict[str, Counter[Hashable]] = defaultdict(Counter)  # likewise
         self.finding_counts: Counter[str] = Counter()
         self.first_findings: dict[str, Finding] = {}
 
@@ -183,16 +189,29 @@ class _Builder:
         columns["digests"].append(record.digest)
         columns["name_hashes"].frombytes(hashlib.blake2b(os.fsencode(name), digest_size=4).digest())
         if record.entry.format:
-            self.formats.add(record.entry.format)
+            self.label_folders[record.entry.format].add(record.entry.label.rpartition(os.sep)[0])
+        if record.tally:
+            self.tallies[record.entry.format].update(record.tally)
         for class_name, *corners, flag, area in record.boxes:
-            number = self.names.setdefault(class_name, len(self.names))
-            if number >= MAX_CLASSES:
-                raise InputError(f"more than the limit of {MAX_CLASSES:,} classes", "Merge some.", record.entry.label)
+            if class_name not in self.names:
+                self._add_class(class_name, record.entry.label)
             columns["boxes"].extend(corners)
-            columns["classes"].append(number)
+            columns["classes"].append(self.names[class_name])
             columns["flags"].append(flag)
             columns["areas"].append(area)
         columns["box_starts"].append(len(columns["classes"]))
+
+    def _add_class(self, name: str, label_file: str) -> None:
+        with blame(label_file):
+            checked_names([name])
+            check_class_count(len(self.names) + 1)
+        self.names[name] = len(self.names)
+
+    def review(self) -> None:
+        """Let each format judge what no single file shows."""
+        for label_format in table.per_image_formats():
+            if label_format.review:
+                label_format.review(self.tallies[label_format.name])
 
     def write(self, file: Path, categories: dict[str, Any]) -> None:
         arrays: dict[str, Array] = {
@@ -201,13 +220,15 @@ class _Builder:
         digest = hashlib.blake2b(ascii(list(self.names)).encode(), digest_size=10)
         for name in ("name_hashes", "digests", "box_starts", "boxes", "classes", "flags"):
             digest.update(arrays[name].data)
+        numbered = [folders for name, folders in self.label_folders.items() if table.is_numbered(name)]
         meta = {
             "names": list(self.names),
             "categories": categories,
             "fingerprint": digest.hexdigest(),
             "finding_counts": self.finding_counts,
             "first_findings": self.first_findings,
-            "formats": sorted(self.formats),
+            "formats": sorted(self.label_folders),
+            "numbered_label_folders": sorted(folder for folders in numbered for folder in folders),
             "folders": list(self.folders),
         }
         cache.write_arrays(file, meta, arrays)

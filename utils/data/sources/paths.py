@@ -102,6 +102,14 @@ def walk(folder: str, ancestors: frozenset[str] = frozenset()) -> Iterator[tuple
         yield from walk(os.path.join(folder, name), ancestors | {real_folder})
 
 
+def subfolders(top: Path, depth: int) -> list[Path]:
+    """The folders that may hold data, down to `depth` levels under `top`."""
+    if depth == 0:
+        return []
+    children = [top / name for name in contents(top).folders if may_hold_data(name)]
+    return children + [folder for child in children for folder in subfolders(child, depth - 1)]
+
+
 def twin_label_folders(image_folder: str | Path) -> list[str]:
     """The folder's path with `labels` or the like in place of an `images` in it, the innermost first."""
     parts = Path(image_folder).parts
@@ -119,6 +127,15 @@ def label_folders(image_folder: str | Path) -> list[str]:
 
 def suffix(name: str) -> str:
     return name[name.rfind(".") :].lower()
+
+
+def can_be_path(written: str) -> bool:
+    """JSON can write half of a character, which no file's name has."""
+    try:
+        os.fsencode(written)
+    except UnicodeEncodeError:
+        return False
+    return True
 
 
 def is_image(name: str) -> bool:

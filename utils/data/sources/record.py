@@ -1,11 +1,13 @@
 """What every dataset format is read into: one record an image, and findings about what was odd."""
 
 import math
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from boxwright.utils.errors import InputError
 from boxwright.utils.images import Size
+from boxwright.utils.system import text
 
 # A box's flag. The last two are not trained on, and count neither as found nor as missed.
 REGULAR, CROWD, DIFFICULT = 0, 1, 2
@@ -22,6 +24,7 @@ WARNINGS = {
     "shared_label": "images that share a label file with another",
     "black": "16-bit images that come out black in 8 bits; stretch their values",
     "unsupported": "images in a format that cannot be read; convert them to JPEG or PNG",
+    "drawn": "folders of pictures that our commands drew, which are no data and are left out",
 }
 NOTICES = {
     "no_image": "labels with no image",
@@ -31,6 +34,9 @@ NOTICES = {
     "commas": "label files with commas or semicolons, read all the same",
     "class_names": "label files with class names in place of numbers",
     "confidence": "label files with a sixth column, taken for a confidence or track id and ignored",
+    "header": "label files that start with the names of their columns, read without that line",
+    "keypoints": "label files with keypoints, of which the boxes are read",
+    "rotated": "boxes with a rotation, read as the upright box around them",
     "reversed": "boxes with their corners the wrong way round, put right",
     "clipped": "boxes partly outside their image, clipped",
     "no_area": "boxes with no area inside their image, dropped",
@@ -44,6 +50,7 @@ class Declared:
     """What a dataset's description says about its labels."""
 
     names: tuple[str, ...] | None = None
+    keypoint_numbers: int | None = None  # how many numbers follow the box in a row, by `kpt_shape`
 
 
 class Finding(NamedTuple):
@@ -72,6 +79,7 @@ class Box(NamedTuple):
     flag: int = REGULAR
     area: float = math.nan  # COCO's area of the outline; NaN stands for the box's own
     line: int = 0
+    rotation: float = 0  # degrees about its centre
 
 
 # A box that has been checked, without its line. A plain tuple passes between processes several times faster.
@@ -99,6 +107,7 @@ class Record:
     digest: int = 0
     boxes: list[KeptBox] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
+    tally: list[Hashable] = field(default_factory=list)  # counted over the split, for its format's `review`
 
     @property
     def usable(self) -> bool:
@@ -118,3 +127,25 @@ class Record:
 def id_order(identifier: int | str) -> tuple[bool, int | str]:
     """A sort key for the ids of images or classes, which may be numbers or text."""
     return isinstance(identifier, str), identifier
+
+
+def checked_names(names: Sequence[str], may_repeat: bool = False) -> tuple[str, ...]:
+    """A list of class names from any file, in one Unicode form. Classes are matched by name, so each needs its own."""
+    check_class_count(len(names))
+    spellings: dict[str, str] = {}
+    for name in names:
+        if not text.is_valid(name):
+            raise InputError(f"the class name {name!a} has half of a Unicode character", "Type the name again.")
+        earlier = spellings.get(text.normal(name))
+        if earlier == name and not may_repeat:
+            raise InputError(f"the class name '{name}' is used twice", "Give each class a name of its own.")
+        if earlier not in (None, name):
+            cause = f"the class name '{name}' is used twice, in two Unicode forms: {earlier!a} and {name!a}"
+            raise InputError(cause, "Give each class a name of its own.")
+        spellings[text.normal(name)] = name
+    return tuple(map(text.normal, names))
+
+
+def check_class_count(count: int) -> None:
+    if count > MAX_CLASSES:
+        raise InputError(f"{count:,} classes are past the limit of {MAX_CLASSES:,}", "Merge or drop some.")

@@ -12,7 +12,7 @@ from boxwright.utils import images
 from boxwright.utils.data.sources.formats import table
 from boxwright.utils.data.sources.record import UNUSABLE, Box, Declared, Entry, Finding, KeptBox, Record
 from boxwright.utils.errors import Failure, InputError, suggest
-from boxwright.utils.system import hardware, processes
+from boxwright.utils.system import hardware, processes, text
 from boxwright.utils.system.overlap import chunked, overlapped
 
 PROCESSES_FROM = 5000  # fewer images are read before a process pool would have started
@@ -76,6 +76,9 @@ def _read(entry: Entry, declared: Declared, known_names: frozenset[str] | None) 
             record.boxes = _cleaned(record, entry.boxes, detail=os.path.basename(entry.image))
     except InputError as error:
         record.refuse(error)
+    if not record.usable and entry.boxes is None and (true_cause := text.misnamed(entry.label)):
+        record.findings.clear()
+        record.refuse(true_cause)
     return record
 
 
@@ -102,6 +105,9 @@ def _check_named_pixel_boxes(record: Record, boxes: list[Box], known_names: froz
         remedy = "This format counts in pixels: multiply by the image's size."
         raise InputError(f"the boxes of {image} run from 0 to 1", remedy, line=boxes[0].line)
     for box in boxes:
+        if not math.isfinite(box.x1 + box.y1 + box.x2 + box.y2 + box.rotation):
+            cause = f"a coordinate or the rotation of a box of {image} is not a finite number"
+            raise InputError(cause, "Export the labels again.", line=box.line)
         if known_names is not None and box.name not in known_names:
             cause = f"the class '{box.name}' of {image} is not among the dataset's names"
             remedy = f"Add it to the names, or correct it. {suggest(box.name, sorted(known_names))}"
@@ -117,7 +123,11 @@ def _cleaned(record: Record, boxes: list[Box], detail: str = "") -> list[KeptBox
     width, height = record.size
     slack = 1 / _STEPS_A_PIXEL
     kept: dict[tuple[object, ...], KeptBox] = {}
-    for name, x1, y1, x2, y2, flag, area, line in boxes:
+    for box in boxes:
+        name, x1, y1, x2, y2, flag, area, line, rotation = box
+        if rotation % 180:
+            x1, y1, x2, y2 = _upright_corners(box)
+            record.note("rotated", line, detail)
         if x1 > x2 or y1 > y2:
             x1, x2 = sorted((x1, x2))
             y1, y2 = sorted((y1, y2))
@@ -140,6 +150,15 @@ def _cleaned(record: Record, boxes: list[Box], detail: str = "") -> list[KeptBox
             if is_outside:
                 record.note("clipped", line, detail)
     return list(kept.values())
+
+
+def _upright_corners(box: Box) -> tuple[float, float, float, float]:
+    """The corners of the upright box around a rotated one."""
+    x, y = (box.x1 + box.x2) / 2, (box.y1 + box.y2) / 2
+    width, height = abs(box.x2 - box.x1), abs(box.y2 - box.y1)
+    cos, sin = abs(math.cos(math.radians(box.rotation))), abs(math.sin(math.radians(box.rotation)))
+    reach_x, reach_y = (width * cos + height * sin) / 2, (width * sin + height * cos) / 2
+    return x - reach_x, y - reach_y, x + reach_x, y + reach_y
 
 
 def _clip(coordinate: float, side: int) -> float:

@@ -2,7 +2,6 @@
 
 import difflib
 import os
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,14 +10,14 @@ from typing import Any
 from boxwright.utils.data.sources import class_names, demo, discover, download, paths
 from boxwright.utils.data.sources.discover import SPLITS
 from boxwright.utils.data.sources.formats import darknet, table
-from boxwright.utils.data.sources.record import MAX_CLASSES, Declared
+from boxwright.utils.data.sources.record import MAX_CLASSES, Declared, checked_names
 from boxwright.utils.errors import InputError, blame
 from boxwright.utils.options.fields import checked
 from boxwright.utils.system import console, files, text
 
 DEMO = files.PACKAGE / "data" / "demo.yaml"
 
-_KEYS = ("path", *SPLITS, "names", "nc", "download", "other_layouts")
+_KEYS = ("path", *SPLITS, "names", "nc", "download", "other_layouts", "kpt_shape")
 _SYNONYMS = {
     "path": ("root", "root_dir", "dataset_path"),
     "train": ("training", "train_images", "train_path"),
@@ -35,14 +34,20 @@ class DatasetSpec:
     splits: dict[str, tuple[Path, ...]]
     names: tuple[str, ...] | None
     roots: tuple[Path, ...]  # where relative paths in its list files may start
+    is_discovered: bool = False  # nothing names its splits, so they were looked for in `roots[0]`
+    keypoint_numbers: int | None = None
 
     @property
     def declared(self) -> Declared:
-        return Declared(self.names)
+        return Declared(self.names, self.keypoint_numbers)
 
 
 def find_dataset(data: str) -> Path:
     """The file or folder that describes a dataset."""
+    if os.path.expanduser(data).startswith("~"):
+        if not os.path.exists(data):
+            raise InputError("no such file, and no such user", "Check the name after the ~.", data)
+        data = os.path.abspath(data)
     path = paths.absolute(files.find(data, "data"))
     description = discover.description(path) if path.is_dir() else None
     return description or path
@@ -53,16 +58,17 @@ def load_spec(data: str, needed: Sequence[str]) -> DatasetSpec:
     file = find_dataset(data)
     if file.is_dir():
         splits = discover.splits(file)
-        return DatasetSpec(file, splits, class_names.discover(file, splits), (file,))
+        return DatasetSpec(file, splits, class_names.discover(file, splits), (file,), is_discovered=True)
     content = _read(file)
     with blame(file):
         root = demo.generate() if file == DEMO else _root(content, file, needed)
         is_packaged = file.parent == DEMO.parent
         roots = (root,) if is_packaged or root == file.parent else (root, file.parent)
         layout = _layout(content, root, needed) or content
-        splits = _splits(layout, roots, needed)
+        is_discovered = "names" in layout and not any(split in layout for split in SPLITS)
+        splits = discover.splits(root) if is_discovered else _splits(layout, roots, needed)
         names = _names(content, roots) or class_names.discover(root, splits, _class_count(content))
-    return DatasetSpec(file, splits, names, roots)
+        return DatasetSpec(file, splits, names, roots, is_discovered, _keypoint_numbers(content))
 
 
 def load_names(data: str) -> tuple[str, ...]:
@@ -71,7 +77,8 @@ def load_names(data: str) -> tuple[str, ...]:
     if file.is_dir():
         names = class_names.discover(file, {})
     elif paths.suffix(file.name) in (".names", ".txt", ".labels"):
-        names = darknet.read_names(file)
+        with blame(file):
+            names = checked_names(darknet.read_names(file), may_repeat=True)  # ImageNet's do
     else:
         with blame(file):
             names = _names(_read(file), (file.parent,))
@@ -83,19 +90,13 @@ def load_names(data: str) -> tuple[str, ...]:
 def _read(file: Path) -> text.Mapping:
     suffix = paths.suffix(file.name)
     if suffix in (".json", ".zip", ".txt", ".csv", ".xml"):
-        raise InputError(
+        raise text.misnamed(file) or InputError(
             "--data does not take this kind of file",
             "Give the dataset's unpacked folder, or a yaml that names it.",
             file,
         )
-    content = darknet.read_data(file) if suffix == ".data" else text.read_yaml(file)
-    if "kpt_shape" in content:
-        raise InputError(
-            "this is a pose dataset, whose keypoints would be misread as polygons",
-            "Export boxes only.",
-            file,
-            content.lines["kpt_shape"],
-        )
+    with text.naming_true_content(file):
+        content = darknet.read_data(file) if suffix == ".data" else text.read_yaml(file)
     for key in list(content):
         meant = None if key in _KEYS else _meant_key(key, content[key])
         if meant and meant not in content:
@@ -222,35 +223,35 @@ def _class_count(content: text.Mapping) -> int | None:
         return int(checked("nc", content["nc"], int, 1, MAX_CLASSES))
 
 
+def _keypoint_numbers(content: text.Mapping) -> int | None:
+    if "kpt_shape" not in content:
+        return None
+    with blame("", content.lines["kpt_shape"]):
+        shape = checked("kpt_shape", content["kpt_shape"], tuple[int, ...], 0)
+        if len(shape) != 2 or shape[1] not in (2, 3):
+            raise InputError("kpt_shape is not a number of keypoints, and then 2 or 3", "Write it as [17, 3].")
+    keypoint_count, numbers_each = shape
+    return int(keypoint_count * numbers_each)
+
+
 def _names(content: text.Mapping, roots: Sequence[Path]) -> tuple[str, ...] | None:
     if "names" not in content:
         return None
-    names: Any = content["names"]
+    written = content["names"]
     with blame("", content.lines["names"]):
-        if isinstance(names, str):
-            place = paths.locate(names, roots)
-            if place is None:
-                raise InputError(f"names is neither a list nor a file: '{names}'", "Write it as [cat, dog].")
-            names = darknet.read_names(place.path)
-        elif isinstance(names, dict):
-            if set(names) != set(map(str, range(len(names)))):
-                raise InputError(
-                    f"the numbers of the names are not 0 to {len(names) - 1}", "Number them from 0, without gaps."
-                )
-            names = [names[str(number)] for number in range(len(names))]
-        if not names or len(names) > MAX_CLASSES or not all(isinstance(name, str) and name for name in names):
-            raise InputError(
-                f"names must be 1 to {MAX_CLASSES:,} pieces of text",
-                "Write it as [cat, dog], with quotes around odd ones.",
-            )
-        if repeated := [name for name, count in Counter(names).items() if count > 1]:
-            raise InputError(
-                f"the class name '{repeated[0]}' is used twice", "Classes are matched by name, so give each its own."
-            )
+        if not isinstance(written, str):
+            names = checked_names(class_names.from_yaml(written))
+        elif place := paths.locate(written, roots):
+            with blame(place.path):
+                names = checked_names(darknet.read_names(place.path))
+            if not names:
+                raise InputError("it names no classes", "Write one name a line.", place.path)
+        else:
+            raise InputError(f"names is neither a list nor a file: '{written}'", "Write it as [cat, dog].")
     if _class_count(content) not in (None, len(names)):
         raise InputError(
             f"it states {content['nc']} classes, but names {len(names)}",
             "Make the two agree.",
             line=content.lines["nc"],
         )
-    return tuple(map(text.normal, names))
+    return names

@@ -14,7 +14,7 @@ from boxwright.utils.boxes import Array
 from boxwright.utils.data import cache
 from boxwright.utils.data.sources import paths
 from boxwright.utils.data.sources.formats.kinds import WholeSplitFormat
-from boxwright.utils.data.sources.record import BAD_LABEL, CROWD, REGULAR, Box, Entry, Finding, id_order
+from boxwright.utils.data.sources.record import BAD_LABEL, CROWD, REGULAR, Box, Entry, Finding, checked_names, id_order
 from boxwright.utils.errors import InputError, blame
 from boxwright.utils.system import text
 
@@ -24,9 +24,9 @@ MAX_BYTES = 4_000_000_000
 _CACHE_VERSION = 2
 _USED_KEYS = frozenset(
     {"images", "annotations", "categories", "id", "file_name", "coco_url", "width", "height", "name", "supercategory"}
-    | {"image_id", "category_id", "bbox", "area", "iscrowd"}
+    | {"image_id", "category_id", "bbox", "area", "iscrowd", "rotation", "degrees"}
 )
-_BOX_COLUMNS = ("category", "x", "y", "width", "height", "flag", "area")
+_BOX_COLUMNS = ("category", "x", "y", "width", "height", "flag", "area", "rotation")
 _EXPORT = "Export the labels again, as COCO JSON."
 
 
@@ -60,9 +60,9 @@ class Annotations:
     def _boxes(self, position: int) -> list[Box]:
         start, end = self.arrays["starts"][position : position + 2]
         boxes = []
-        for category, x, y, width, height, flag, area in self.arrays["boxes"][start:end].tolist():
+        for category, x, y, width, height, flag, area, rotation in self.arrays["boxes"][start:end].tolist():
             name = self.categories[int(category)]["name"]
-            boxes.append(Box(name, x, y, x + width, y + height, int(flag), area))
+            boxes.append(Box(name, x, y, x + width, y + height, int(flag), area, rotation=rotation))
         return boxes
 
 
@@ -92,7 +92,8 @@ def _parse(path: Path) -> dict[str, list[Item]]:
         cause = f"not valid JSON: {getattr(error, 'msg', error)}"
         raise InputError(cause, _EXPORT, line=getattr(error, "lineno", 0)) from None
     if not isinstance(content, dict):
-        raise InputError("it has no list of 'images'", _EXPORT)
+        cause = "it has no 'images' and 'categories': it may be a list of detections, or of Label Studio's tasks"
+        raise InputError(cause, _EXPORT)
     content.setdefault("annotations", [])
     for key in ("images", "categories", "annotations"):
         items = content.get(key)
@@ -105,6 +106,8 @@ def _slim(item: Item) -> Item:
     """Drop outlines as they are parsed: they are nine tenths of a file, and several times that as Python objects."""
     if "image_id" in item and not item.get("bbox"):
         item["bbox"] = _box_around_outlines(item)
+    elif "image_id" in item and isinstance(item.get("attributes"), dict):  # CVAT's
+        item["degrees"] = item["attributes"].get("rotation", 0)
     for key in ("id", "image_id", "category_id"):
         if isinstance(item.get(key), float) and item[key].is_integer():  # as data frames export them
             item[key] = int(item[key])
@@ -149,7 +152,7 @@ def _convert(content: dict[str, list[Item]]) -> tuple[dict[str, Any], dict[str, 
         lines.append(json.dumps([image["file_name"], image["id"], width, height, faults.get(position, [])]))
     used_categories = set(rows[owners != no_image, _BOX_COLUMNS.index("category")].tolist())
     by_image = np.argsort(owners, kind="stable")
-    arrays = {
+    arrays: dict[str, Array] = {
         "images": np.frombuffer("\n".join(lines).encode(), np.uint8),
         "boxes": rows[by_image],
         "starts": np.searchsorted(owners[by_image], np.arange(len(images) + 1)),
@@ -167,7 +170,7 @@ def _box_row(annotation: Item, category_positions: dict[str, int]) -> tuple[floa
         raise InputError("has no bbox of four numbers")
     flag = CROWD if _number(annotation.get("iscrowd")) > 0 else REGULAR
     area = _number(annotation.get("area"))
-    return category, *box, flag, area if area > 0 else math.nan
+    return category, *box, flag, area if area > 0 else math.nan, _number(annotation.get("degrees", 0))
 
 
 def _sorted_images(content: dict[str, list[Item]]) -> list[Item]:
@@ -183,6 +186,8 @@ def _sorted_categories(content: dict[str, list[Item]]) -> list[Item]:
         return id_order(int(identifier) if str(identifier).isdecimal() else identifier)
 
     _check_identities(content["categories"], "category", "name")
+    # Roboflow's parent category often has the name of its only child.
+    checked_names([category["name"] for category in content["categories"]], may_repeat=True)
     return sorted(content["categories"], key=by_id)
 
 

@@ -26,5 +26,7 @@ def read_data(path: Path) -> text.Mapping:
 
 
 def read_names(path: Path) -> tuple[str, ...]:
-    """Class names, one a line."""
-    return tuple(text.normal(line) for _, line in text.read_lines(path, text.MAX_YAML_BYTES))
+    """Class names, one a line, as they are written."""
+    lines = text.read_lines(path, text.MAX_YAML_BYTES)
+    text.refuse_failed_download(path)
+    return tuple(line for _, line in lines)

@@ -1,5 +1,6 @@
 """The two kinds of label format. A format's file defines one `FORMAT` of either kind, and `table.py` lists it."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +22,7 @@ class PerImageFormat:
     read: Callable[[Record, Declared], list[Box]]
     signature: bytes = b""  # a regular expression that tells its files from others with the same suffix
     numbered: bool = False  # as in YOLO, classes are numbers and coordinates are shares of the image
+    review: Callable[[Counter[Any]], None] | None = None  # may refuse a split by the sum of its records' tallies
 
 
 @dataclass(frozen=True)

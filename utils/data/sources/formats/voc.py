@@ -38,7 +38,13 @@ def _box(element: ElementTree.Element) -> Box:
         cause = f"an <object> needs a <name> and a <bndbox> with numbers in {', '.join(_CORNERS)}"
         raise InputError(cause, "Complete or remove it.", line=line)
     is_difficult = element.findtext("difficult", "").strip().lower() in ("1", "true")
-    return Box(name, x1, y1, x2, y2, DIFFICULT if is_difficult else REGULAR, line=line)
+    return Box(name, x1, y1, x2, y2, DIFFICULT if is_difficult else REGULAR, line=line, rotation=_rotation(element))
+
+
+def _rotation(element: ElementTree.Element) -> float:
+    """CVAT keeps a box's rotation among its attributes."""
+    attribute = element.find("attributes/attribute[name='rotation']")
+    return 0 if attribute is None else _number(attribute, "value")
 
 
 def _number(element: ElementTree.Element, path: str) -> float:

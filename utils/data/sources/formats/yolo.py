@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Sequence
 
+from boxwright.utils.data.sources.formats import keypoints
 from boxwright.utils.data.sources.formats.kinds import PerImageFormat
 from boxwright.utils.data.sources.record import MAX_CLASSES, MAX_LABEL_BYTES, Box, Declared, Record
 from boxwright.utils.errors import InputError
@@ -11,13 +12,24 @@ from boxwright.utils.system import text
 
 # A box may reach past the image's edge, but a value beyond this is not a share of the image at all.
 _FURTHEST = 1.5
+_LONGEST_HEADER = 200
 _ROW = "Write 'class cx cy width height'."
+# A header that says the same, in lower case and with only its letters and digits.
+_CENTRE = "(c|center|centre|mid)?"
+_HEADER = re.compile(
+    "(object|obj|class|cls|label|category|name|id|index|idx|number|c)+"
+    f"{_CENTRE}x{_CENTRE}{_CENTRE}y{_CENTRE}"
+    "(b|b?box)?w(idth)?(b|b?box)?h(eight)?"
+    "(conf|confidence|score)?"
+)
 
 
 def read(record: Record, declared: Declared) -> list[Box]:
     """The boxes of a record's label file. Every bad row is noted on the record."""
     lines = text.read_lines(record.entry.label, MAX_LABEL_BYTES)
     rows = [(number, line) for number, line in lines if not line.startswith("#")]
+    if rows and _is_header(*rows[0]):
+        record.note("header", rows.pop(0)[0])
     boxes = []
     for number, line in rows:
         try:
@@ -25,6 +37,19 @@ def read(record: Record, declared: Declared) -> list[Box]:
         except InputError as error:
             record.refuse(error, number)
     return boxes
+
+
+def _is_header(number: int, line: str) -> bool:
+    """Whether a line names the columns. If it names other columns than YOLO's, the rows would be misread."""
+    if line[0].isdigit():
+        return False
+    words = re.split(r"[,;\s]+", line)
+    if len(words) < 5 or any(map(_is_number, words)):
+        return False
+    plain = re.sub(r"[\W_]|norm(ali[sz]ed)?", "", line[:_LONGEST_HEADER].lower())
+    if not _HEADER.fullmatch(plain):
+        raise InputError(f"'{line[:60]}' does not name a class, a box's centre and its size", _ROW, line=number)
+    return True
 
 
 def _box(record: Record, number: int, line: str, declared: Declared) -> Box:
@@ -42,6 +67,9 @@ def _box(record: Record, number: int, line: str, declared: Declared) -> Box:
         values = list(map(float, words[-4:]))
         record.note_once("class_names", number)
 
+    if len(values) > 5 and _has_keypoints(record, values, declared):
+        del values[4:]
+        record.note_once("keypoints", number)
     if len(values) == 6 and words[-1] == "1" and "." in words[-2]:
         raise InputError("this is either a triangle, or a box with a confidence and a track id", _ROW)
     ends_in_confidence_or_track = len(values) == 5 and (0 <= values[4] <= 1 or words[-1].isdecimal())
@@ -51,6 +79,20 @@ def _box(record: Record, number: int, line: str, declared: Declared) -> Box:
     x1, y1, x2, y2 = _corners(values)
     width, height = record.size
     return Box(name, x1 * width, y1 * height, x2 * width, y2 * height, line=number)
+
+
+def _has_keypoints(record: Record, values: list[float], declared: Declared) -> bool:
+    """Whether a row with more numbers than a box is a pose, and not a polygon."""
+    if declared.keypoint_numbers is None:
+        is_pose = keypoints.has_visibilities(values)
+        if is_pose or len(values) % 2 == 0:
+            is_like_pose = is_pose or keypoints.looks_like_pose(values)
+            record.tally.append(keypoints.LongRow(len(values), not is_pose, is_like_pose))
+        return is_pose
+    if declared.keypoint_numbers and len(values) != 4 + declared.keypoint_numbers:
+        cause = f"{len(values) - 4} numbers follow the box, and kpt_shape says {declared.keypoint_numbers}"
+        raise InputError(cause, "Make the two agree.")
+    return declared.keypoint_numbers > 0
 
 
 def _split_with_commas(line: str) -> list[str]:
@@ -83,7 +125,8 @@ def _class_name(index: float, word: str, names: Sequence[str] | None) -> str:
 
 def _corners(values: list[float]) -> tuple[float, float, float, float]:
     if len(values) < 4 or len(values) % 2:
-        raise InputError(f"{len(values)} numbers after the class make neither a box nor a polygon", _ROW)
+        remedy = f"{_ROW} If keypoints follow the box, put 'kpt_shape' into the yaml." if len(values) > 5 else _ROW
+        raise InputError(f"{len(values)} numbers after the class make neither a box nor a polygon", remedy)
     if not math.isfinite(sum(values)):
         raise InputError("a coordinate is not a finite number", "Export the labels again.")
     if max(values) > _FURTHEST or min(values) < 1 - _FURTHEST:
@@ -108,4 +151,4 @@ def _is_number(word: str) -> bool:
     return True
 
 
-FORMAT = PerImageFormat("YOLO", ".txt", read, numbered=True)
+FORMAT = PerImageFormat("YOLO", ".txt", read, numbered=True, review=keypoints.review)
