@@ -19,17 +19,17 @@ def ours(objective, seed, budget, stop_early=False):
     space, history = dataclasses.replace(SPACE, stop_early=stop_early), History(Path())
     history.target = 1
     while job := next(planning.open_jobs(history, space, START, seed), None):
-        curve, bars = objective.train(job.genes), planning.bars(history, job, space, EPOCHS)
-        done = next((done for done in sorted(bars) if curve[done - 1] < bars[done]), EPOCHS)
-        result = Result(
-            "finished" if done == EPOCHS else "stopped_early",
-            done,
-            curve[done - 1],
-            curve=dict(enumerate(curve[:done], 1)),
-        )
-        history.jobs[job.key], history.results[job.key], budget = job, result, budget - done
+        curve = objective.train(job.genes)
+        required = planning.required_fitness(history, job, space, EPOCHS)
+        done = next((done for done in sorted(required) if curve[done - 1] < required[done]), EPOCHS)
+        status = "finished" if done == EPOCHS else "stopped_early"
+        history.jobs[job.key] = job
+        history.results[job.key] = Result(status, done, curve[done - 1], curve=dict(enumerate(curve[:done], 1)))
+        budget -= done
+        # One more trial, if the budget still pays for it and for the retrainings of a search of that size.
         history.target += 1
-        history.target -= bool(job.repeat) or budget < EPOCHS * (1 + planning.retrainings(history))
+        if job.is_retraining or budget < EPOCHS * (1 + planning.retrainings(history)):
+            history.target -= 1
     return planning.recommend(history).job.genes
 
 
@@ -49,9 +49,8 @@ def yolov5(objective, seed, budget):
         parent = best[random.choice(len(best), p=weights / weights.sum())][1]
         factors = 1 + (random.random(len(NAMES)) < 0.8) * 0.2 * random.random() * random.normal(size=len(NAMES))
         child = (parent * factors.clip(0.3, 3)).clip(low, high)
-        best = sorted(
-            [*best, (objective.train(dict(zip(NAMES, child, strict=True)))[-1], child)], key=lambda pair: -pair[0]
-        )[:5]
+        fitness = objective.train(dict(zip(NAMES, child, strict=True)))[-1]
+        best = sorted([*best, (fitness, child)], key=lambda pair: -pair[0])[:5]
     return dict(zip(NAMES, best[0][1], strict=True))
 
 
@@ -76,7 +75,8 @@ def tpe(objective, seed, budget):
                 study.tell(trial, state=optuna.trial.TrialState.PRUNED)
                 break
         else:
-            done = study.tell(trial, curve[-1]) and EPOCHS
+            study.tell(trial, curve[-1])
+            done = EPOCHS
         budget -= done
     return study.best_params
 

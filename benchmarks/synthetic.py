@@ -52,15 +52,19 @@ class Bowl:
 class Ridge(Bowl):
     """Genes act together, along slanted ridges, and training diverges at a rate a little above the best."""
 
-    def final(self, position):
-        offset = position - self.optimum
-        diverges = offset[NAMES.index("lr0")] + 0.5 * offset[NAMES.index("momentum")] > self.cliff
-        return 0.0 if diverges else 0.6 * np.exp(-self.weights @ (self.mixing @ offset) ** 2)
-
     def __init__(self, seed):
         super().__init__(seed)
-        offset = SPACE.encode(START) - self.optimum
-        self.cliff = max(offset[NAMES.index("lr0")] + 0.5 * offset[NAMES.index("momentum")], 0) + 0.12
+        self.cliff = max(self.excess_rate(SPACE.encode(START)), 0) + 0.12
+
+    def excess_rate(self, position):
+        """How far the learning rate, with what momentum adds to it, is above the best."""
+        offset = position - self.optimum
+        return offset[NAMES.index("lr0")] + 0.5 * offset[NAMES.index("momentum")]
+
+    def final(self, position):
+        if self.excess_rate(position) > self.cliff:
+            return 0.0
+        return 0.6 * np.exp(-self.weights @ (self.mixing @ (position - self.optimum)) ** 2)
 
 
 class Crossing(Bowl):

@@ -37,6 +37,17 @@ from boxwright.utils.run.hyps import load_hyp
 from boxwright.utils.training.recipe import Recipe
 
 SEARCH = Path("runs/evolve/exp")
+# A plugin under which no trial gets past its first epoch until both workers, told apart by WHO or RANK, run one.
+MEETING = """
+import os, pathlib, time
+
+def on_epoch(row, folder):
+    pathlib.Path(f"worker{os.environ.get('WHO') or os.environ['RANK']}").touch()
+    deadline = time.monotonic() + 100
+    while len(list(pathlib.Path().glob("worker?"))) < 2:
+        assert time.monotonic() < deadline, "the other worker runs no trial"
+        time.sleep(0.02)
+"""
 
 
 def check_trials(count, folder=SEARCH):
@@ -106,17 +117,38 @@ def test_sigkill_takes_the_children_along_and_the_cut_off_trial_is_run_again(tin
 
 def test_two_ranks_share_a_search_that_ends_with_retrainings(tiny):
     put("own.yaml", "stop_early: true\ngenes: {lr0: {low: 0.001, high: 0.1, log: true}, scale: {low: 0, high: 0.9}}")
-    output, other = on_ranks(2, **tiny, evolve=20, fraction=0.5, search_space="own.yaml")
+    plugin = put("meeting.py", MEETING)
+    output, other = on_ranks(2, **tiny, evolve=20, fraction=0.5, search_space="own.yaml", plugin=plugin)
+    assert Path("worker0").exists() and Path("worker1").exists()
     assert {row["status"] for row in check_trials(20)} == {"finished", "stopped_early"} and not other
     assert len(rows(SEARCH / "confirm.csv")) == 9 and "3 fresh seeds" in output
 
 
 def test_two_commands_join_one_search(tiny):
-    processes = [start(**tiny, evolve=10, exist_ok=True) for _ in range(2)]
+    plugin = put("meeting.py", MEETING)
+    processes = [start(env={"WHO": who}, **tiny, evolve=6, exist_ok=True, plugin=plugin) for who in "01"]
     for process in processes:
         finish_alone(process)
-    check_trials(10)
-    assert (SEARCH / "history.jsonl").read_text().count('"event": "end"') == 10
+    check_trials(6)
+    assert (SEARCH / "history.jsonl").read_text().count('"event": "end"') == 6
+    assert Path("worker0").exists() and Path("worker1").exists()
+
+
+def test_an_error_in_a_plugin_ends_the_search_with_its_traceback_and_costs_no_trial(tiny):
+    source = "def augment(image, boxes, classes, rng):\n    return image, boxes, classes{}\n"
+    plugin = put("mine.py", "open('ran', 'w').close()\n" + source.format(" + open('absent')"))
+    output = finish(start(**tiny, evolve=2, plugin=plugin, workers=1), None)
+    assert 'mine.py", line 3, in augment' in output and "FileNotFoundError" in output
+    assert status_of(SEARCH)["state"] == "failed" and '"end"' not in (SEARCH / "history.jsonl").read_text()
+
+    Path("ran").unlink()
+    for again in ({"resume": SEARCH}, tiny | {"evolve": 2, "exist_ok": True}):
+        with pytest.raises(InputError, match=r"mine\.py"):
+            train.run(**again)
+    assert not Path("ran").exists()
+    put("mine.py", source.format(""))
+    command(resume=SEARCH, plugin=plugin)
+    assert [row["status"] for row in check_trials(2)] == ["finished"] * 2
 
 
 def test_nodes_without_a_shared_folder_are_refused(tiny):

@@ -86,25 +86,31 @@ def test_another_world_size_sees_the_same_samples(tiny):
 def test_sigkill_at_random_moments_resumes_exactly(tiny, ranks):
     options = tiny | {"epochs": 12, "resume": "auto", "env": {"BOXWRIGHT_CHECKPOINT_MINUTES": "0.002"}}
     on_ranks(ranks, **options, name="whole")
-    moments = random.Random(ranks)
-    for _ in range(2):
-        (RUN / "status.json").unlink(missing_ok=True)
+    moments, before_kills = random.Random(ranks), []
+    for epoch in (2, 5):
         processes = start_ranks(ranks, **options)
-        wait_for(lambda: status_of(RUN))
-        time.sleep(moments.uniform(0.2, 1))
+        wait_for(lambda: status_of(RUN).get("epoch", 0) >= epoch)  # noqa: B023
+        time.sleep(moments.uniform(0, 0.1))
         for process in processes:
             kill_tree(process.pid)
             process.communicate()
+        assert status_of(RUN)["state"] == "running"
+        before_kills.append(rows(RUN / "results.csv"))
     on_ranks(ranks, **options)
     assert_same_run(RUN, "runs/train/whole")
+    # A run that started over would have the same weights too, but not the same timings.
+    for earlier in before_kills:
+        assert len(earlier) >= 2 and rows(RUN / "results.csv")[: len(earlier)] == earlier
     assert not list(RUN.rglob("*.tmp"))
 
 
 def test_ddp_resumes_exactly_on_three_ranks(tiny):
-    large = {"script": "faults.py", "env": fault(kind="large_model")}
-    on_ranks(3, **large, **tiny, name="whole")
-    on_ranks(3, **large, **tiny, time=0)
-    on_ranks(3, **large, resume=RUN)
+    def launch(file, **options):
+        on_ranks(3, "faults.py", env=fault(kind="record", file=file, also=["large_model"]), **options)
+        return len(recorded(file, 1)[0])
+
+    steps = launch("whole", **tiny, name="whole")
+    assert (launch("first", **tiny, time=0), launch("rest", resume=RUN)) == (1, steps - 1)
     assert_same_run(RUN, "runs/train/whole")
 
 
@@ -141,7 +147,7 @@ def test_the_slurm_scripts_signal_reaches_the_ranks_through_torchrun(tiny, on_tw
     assert finish(process, None).count("stopped by SIGUSR1") == 1
     assert status_of(RUN)["state"] == "interrupted" and not any(map(is_alive, family))
     launcher = ["-m", "torch.distributed.launch", "--nproc_per_node", 2, "--master_port", free_port()]
-    command(launcher=launcher, **tiny, resume="auto")
+    assert "Resuming in" in command(launcher=launcher, **tiny, resume="auto")
     assert_same_run(RUN, on_two)
 
 
@@ -174,7 +180,7 @@ def test_two_nodes_with_separate_folders_and_caches_train_and_resume(tiny, on_tw
     for node in ("node0", "node1"):
         write_tiny_dataset(Path(node, "set"))
     on_nodes(**tiny | {"data": "set"}, time=0)
-    on_nodes(resume=True)
+    assert "Resuming in" in on_nodes(resume=True)[0]
     assert_same_run("node0" / RUN, on_two)
     assert not Path("node1/runs").exists() and len(list(Path().glob("node*/cache/images/*.bin"))) == 4
 
@@ -184,6 +190,15 @@ def test_a_bug_on_one_rank_is_shown_once_with_its_rank_and_ends_all(tiny):
     output = "".join(finish(process, None) for process in processes)
     assert output.count("Error: [rank") == output.count("IndexError") == 1 and "[rank 2 on" in output
     assert status_of(RUN)["state"] == "failed" and "IndexError" in status_of(RUN)["reason"]
+
+
+def test_an_error_in_a_plugin_on_one_rank_shows_its_traceback(tiny):
+    Path("mine.py").write_text(
+        "import os\ndef augment(image, boxes, classes, rng):\n"
+        "    if os.environ['RANK'] == '1': open('gloo is out of memory')\n    return image, boxes, classes\n"
+    )
+    output = "".join(finish(process, None) for process in start_ranks(2, **tiny, plugin="mine.py"))
+    assert output.count("Error: [rank 1 on") == 1 and 'mine.py", line 3, in augment' in output
 
 
 def test_a_rank_that_is_busy_is_ended_too(tiny):
@@ -200,12 +215,18 @@ def test_a_batch_that_does_not_divide_is_refused_and_one_that_was_not_given_is_r
 
 
 def test_the_memory_probe_takes_the_smallest_answer(tiny):
-    on_ranks(2, "faults.py", env=fault(kind="scarce_memory", rank=1, free=12_000_000), **tiny | {"batch_size": -1})
-    assert 2 <= last(RUN)["training"]["options"]["batch_size"] < 24
+    def batch_size(name, **scarce):
+        environment = fault(kind="scarce_memory", free=12_000_000, **scarce)
+        on_ranks(2, "faults.py", env=environment, **tiny | {"batch_size": -1}, name=name, time=0)
+        return last(f"runs/train/{name}")["training"]["options"]["batch_size"]
+
+    assert 2 <= batch_size("scarce", rank=1) < batch_size("ample", rank="none")
 
 
 def test_bare_srun_is_refused(tiny):
-    assert "torchrun" in command(status=2, env={"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "0"}, **tiny)
+    assert "srun started several tasks" in command(
+        status=2, env={"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "0"}, **tiny
+    )
 
 
 def test_ranks_can_train_twice_in_one_script(tiny, on_two):

@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import sys
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -10,7 +11,7 @@ from os import PathLike
 import torch
 
 PLUGIN_MODULE = "boxwright_plugin"  # the name under which the file of --plugin runs
-# What torch's allocators, CUDA, cuBLAS and cuDNN say, in exceptions of no particular type.
+# What torch's allocators, CUDA, cuBLAS and cuDNN say, in a plain RuntimeError.
 _NO_MEMORY = re.compile(r"can't allocate memory|not enough memory|out of memory|_ALLOC_FAILED")
 
 
@@ -36,8 +37,10 @@ class InputError(Failure):
         self.cause, self.remedy, self.file, self.line = cause, remedy, file, line
 
     def __str__(self) -> str:
-        place = f"{self.file}:{self.line}: " if self.line else f"{self.file}: " if self.file else ""
-        return f"{place}{self.cause}. {self.remedy}" if self.remedy else f"{place}{self.cause}"
+        message = f"{self.cause}. {self.remedy}" if self.remedy else self.cause
+        if self.line:
+            return f"{self.file}:{self.line}: {message}"
+        return f"{self.file}: {message}" if self.file else message
 
 
 class Diverged(Failure):
@@ -63,7 +66,8 @@ def as_failure(error: BaseException) -> Failure | None:
         return error
     if isinstance(error, KeyboardInterrupt):
         return Interrupted("stopped by SIGINT.")
-    if isinstance(error, MemoryError | torch.OutOfMemoryError) or _NO_MEMORY.search(str(error)):
+    says_no_memory = isinstance(error, RuntimeError) and _NO_MEMORY.search(str(error))
+    if says_no_memory or isinstance(error, MemoryError | torch.OutOfMemoryError):
         return OutOfMemory("memory ran out. Use a smaller --batch-size or --imgsz.")
     if is_from_plugin(error):
         return None
@@ -75,8 +79,9 @@ def as_failure(error: BaseException) -> Failure | None:
 
 def is_from_plugin(error: BaseException) -> bool:
     """Whether it was raised under a plugin's code. Its author needs the traceback, so nothing may reword it."""
-    frames = traceback.walk_tb(error.__traceback__)
-    return any(frame.f_globals.get("__name__") == PLUGIN_MODULE for frame, _ in frames)
+    file = getattr(sys.modules.get(PLUGIN_MODULE), "__file__", None)
+    # In the text, because an error of a loader worker arrives without its frames, and has their text as its cause.
+    return file is not None and f'File "{file}"' in "".join(traceback.format_exception(error))
 
 
 @contextmanager

@@ -17,9 +17,10 @@ def elite_size(trials: int) -> int:
 
 def breed(elite: Array, random: np.random.Generator) -> Array:
     """A child of the (trials, genes) elite, which is sorted best first."""
-    count, genes = elite.shape
-    child = elite[random.integers(count, size=PARENTS)].mean(0)
-    mutated: Array = random.random(size=(genes,)) < MUTATION_CHANCE
-    mutated[random.integers(genes)] = True
-    result: Array = (child + mutated * random.normal(0, MUTATION_SIZE, genes)).clip(0, 1)
-    return result
+    elite_count, gene_count = elite.shape
+    parents = elite[random.integers(elite_count, size=PARENTS)]
+    is_mutated: Array = random.random(size=(gene_count,)) < MUTATION_CHANCE
+    is_mutated[random.integers(gene_count)] = True  # at least one, so that no child repeats its parents
+    steps = np.where(is_mutated, random.normal(0, MUTATION_SIZE, gene_count), 0)
+    child: Array = (parents.mean(0) + steps).clip(0, 1)
+    return child

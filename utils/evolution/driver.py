@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from boxwright.utils.data.dataset import Dataset
 from boxwright.utils.errors import InputError
 from boxwright.utils.evolution.history import FILE, FORMAT, History
-from boxwright.utils.evolution.space import load_space
+from boxwright.utils.evolution.space import Space, load_space
 from boxwright.utils.evolution.trial import Train
 from boxwright.utils.evolution.work import Search
 from boxwright.utils.options.fields import describe, flag, parse
@@ -31,6 +31,8 @@ _ALSO_FIXED = ("epochs", "batch_size", "noval", "val_period", "patience", "nan_t
 
 
 class ModelFacts(NamedTuple):
+    """What a search needs to know of the model that its trials will build."""
+
     head: str
     image_size: int
     fingerprint: str  # of the architecture and the starting weights
@@ -40,10 +42,13 @@ Summarise = Callable[[TrainOptions, Hyp, Dataset], ModelFacts]
 
 
 def is_search(given: dict[str, Any]) -> bool:
-    target = Path(given.get("resume") or "").expanduser()
-    return bool(given.get("evolve")) or (
-        bool(given.get("resume")) and (target.name == FILE or (target / FILE).exists())
-    )
+    """Whether these options start a search, or name one to resume."""
+    if given.get("evolve"):
+        return True
+    if not given.get("resume"):
+        return False
+    target = Path(given["resume"]).expanduser()
+    return target.name == FILE or (target / FILE).exists()
 
 
 def search(given: dict[str, Any], world: World, stop: processes.Stop, train: Train, summarise: Summarise) -> Path:
@@ -52,40 +57,19 @@ def search(given: dict[str, Any], world: World, stop: processes.Stop, train: Tra
     devices = world.devices(config.device)
     # A trial has one device. What it would refuse is refused now, before any has started.
     Execution(devices[:1], World(), varying_shapes=config.varying_shapes).choose_graphs(config.graphs)
-    dataset = open_dataset(config, world)
-    if not dataset.splits["val"].sample_boxes(1)[0].size:
-        raise InputError(
-            "val has no labels, so no trial can be told from another",
-            "Label it, or raise --fraction.",
-            dataset.spec.file,
-        )
-    count = len(dataset.splits["train"])
-    hyp = saved_hyp or world.decide(lambda: load_hyp(config, count)[0])
+    dataset = _open_dataset(config, world)
+    hyp = saved_hyp or world.decide(lambda: load_hyp(config, len(dataset.splits["train"]))[0])
     model = summarise(config, hyp, dataset)
-    # Trials open the index and the image cache that are built here.
-    trial_config = dataclasses.replace(config, imgsz=model.image_size, trust_index=True)
-    trial_config = dataclasses.replace(trial_config, cache=cache_images(dataset, trial_config, world)[2])  # type: ignore[arg-type]
-    identity = {
-        "dataset": [list(dataset.names), *(dataset.splits[name].fingerprint for name in ("train", "val"))],
-        "model": model.fingerprint,
-    }
+    trial_config = _fill_caches(dataclasses.replace(config, imgsz=model.image_size), dataset, world)
 
-    folder = world.decide(
-        lambda: (
-            Path(config.resume)
-            if config.resume
-            else files.output_folder(config.runs_folder, config.name, config.exist_ok)
-        )
-    )
+    folder = world.decide(lambda: _folder(config))
     _require_shared_locks(folder, world)
     history = History(folder)
+    header = _header(config, hyp, dataset, model)
     with history.locked():
         if not history.header:
-            assert config.epochs is not None
-            recipe = Recipe(hyp, config.epochs, max(config.batch_size or 0, 0) or usual_batch_size(hyp, count), count)
-            space = load_space(config, recipe, model.head, len(dataset.names))
-            history.append("search", format=FORMAT, options=resume.stored(config), hyp=hyp, space=space, **identity)
-        _check_same(history, config, hyp, identity)
+            history.append("search", **header, space=_space(config, hyp, dataset, model))
+        _require_same_search(header, history)
         if config.evolve and config.evolve > history.target:
             history.append("target", trials=config.evolve)
     Search(folder, history, trial_config, hyp, train, world, stop).work([str(device) for device in devices])
@@ -94,42 +78,99 @@ def search(given: dict[str, Any], world: World, stop: processes.Stop, train: Tra
 
 def _resolve(given: dict[str, Any]) -> tuple[TrainOptions, Hyp | None]:
     """The options that were given for a new search, or else the options and the recipe of the one that is there."""
-    given = {"evolve": None} | given
-    lookup = given | {"evolve": 1, "resume": given.get("resume") or "auto"}
-    folder = resume.find_run(lookup, FILE) if given.get("resume") or given.get("exist_ok") else None
-    history = History(folder or Path())
-    if folder:
-        history.read()
-    if not folder or not history.header:
-        joins = bool(given.get("resume") or given.get("exist_ok"))
-        return resume.with_defaults(dataclasses.replace(TrainOptions(**given), resume="", exist_ok=joins)), None
-    before, hyp = TrainOptions(**parse(TrainOptions, history.header["options"])), Hyp(**history.header["hyp"])
-    if given["evolve"] and given["evolve"] < history.target:
+    may_join = bool(given.get("resume") or given.get("exist_ok"))
+    history = _find_history(given) if may_join else None
+    if history is None:
+        config = dataclasses.replace(TrainOptions(**given), resume="", exist_ok=may_join)
+        return resume.with_defaults(config), None
+    folder = history.path.parent
+    if given.get("evolve") and given["evolve"] < history.target:
         raise InputError(
             f"the search is set to {history.target} trials, more than --evolve {given['evolve']}",
             "Give that number or a larger one.",
             folder,
         )
+    before = TrainOptions(**parse(TrainOptions, history.header["options"]))
+    hyp = Hyp(**history.header["hyp"])
     return resume.changed(before, hyp, given | {"resume": str(folder)}, folder, _ALSO_FIXED), hyp
 
 
-def _check_same(history: History, config: TrainOptions, hyp: Hyp, identity: dict[str, Any]) -> None:
+def _find_history(given: dict[str, Any]) -> History | None:
+    """The history that --resume or --exist-ok means, if it has been begun."""
+    # With `evolve` set, the default project is runs/evolve.
+    folder = resume.find_run(given | {"evolve": 1, "resume": given.get("resume") or "auto"}, FILE)
+    if folder is None:
+        return None
+    history = History(folder)
+    history.read()
+    return history if history.header else None
+
+
+def _open_dataset(config: TrainOptions, world: World) -> Dataset:
+    """The dataset as the trials will see it."""
+    dataset = open_dataset(config, world, None, score_only=True)
+    if not dataset.splits["val"].sample_boxes(1)[0].size:
+        raise InputError(
+            "val has no labels, so no trial can be told from another",
+            "Label it, or raise --fraction.",
+            dataset.spec.file,
+        )
+    return dataset
+
+
+def _fill_caches(config: TrainOptions, dataset: Dataset, world: World) -> TrainOptions:
+    """Cache the images once. Returns the options with which a trial opens that cache and the index as they are."""
+    place: Any = cache_images(dataset, config, world)[-1]
+    return dataclasses.replace(config, cache=place, trust_index=True)
+
+
+def _folder(config: TrainOptions) -> Path:
+    if config.resume:
+        return Path(config.resume)
+    return files.output_folder(config.runs_folder, config.name, config.exist_ok)
+
+
+def _space(config: TrainOptions, hyp: Hyp, dataset: Dataset, model: ModelFacts) -> Space:
+    assert config.epochs is not None
+    image_count = len(dataset.splits["train"])
+    batch_size = config.batch_size
+    if batch_size is None or batch_size < 0:  # each trial chooses its own
+        batch_size = usual_batch_size(hyp, image_count)
+    return load_space(config, Recipe(hyp, config.epochs, batch_size, image_count), model.head, len(dataset.names))
+
+
+def _header(config: TrainOptions, hyp: Hyp, dataset: Dataset, model: ModelFacts) -> dict[str, Any]:
+    """What the first line of a history says of its search, as it reads back from JSON."""
+    header = {
+        "format": FORMAT,
+        "options": resume.stored(config),
+        "hyp": dataclasses.asdict(hyp),
+        "dataset": [dataset.names, dataset.splits["train"].fingerprint, dataset.splits["val"].fingerprint],
+        "model": model.fingerprint,
+    }
+    return dict(json.loads(json.dumps(header)))
+
+
+def _require_same_search(header: dict[str, Any], history: History) -> None:
     """Trials compare only within one dataset, model and length. Two commands may have started at the same moment."""
-    fixed = [name for name, (*_, about) in describe(TrainOptions).items() if about.fixed or name in _ALSO_FIXED]
-    header = history.header
-
-    def facts(hyp: Hyp, identity: dict[str, Any], chosen: dict[str, Any]) -> dict[str, Any]:
-        flags = {flag(name): chosen[name] for name in fixed if name in chosen}
-        return {"recipe": hyp, "dataset": identity["dataset"], "model": identity["model"], **flags}
-
-    ours = facts(hyp, identity, json.loads(json.dumps(resume.stored(config))))
-    theirs = facts(Hyp(**header["hyp"]), header, header["options"])
-    if differing := [key for key, value in theirs.items() if ours[key] != value]:
+    ours, theirs = _identity(header), _identity(history.header)
+    if differing := [key for key in theirs if ours[key] != theirs[key]]:
         raise InputError(
             f"this search has another {console.listing(differing)}, so its trials would not compare",
             "Start a new one under another --name.",
             history.path.parent,
         )
+
+
+def _identity(header: dict[str, Any]) -> dict[str, Any]:
+    """What must be the same for all trials, by its name in a message."""
+    options = header["options"]
+    identity = {"recipe": Hyp(**header["hyp"]), "dataset": header["dataset"], "model": header["model"]}
+    for name, (_, _, about) in describe(TrainOptions).items():
+        if name in options and (about.fixed or name in _ALSO_FIXED):
+            identity[flag(name)] = options[name]
+    identity["--plugin"] = Path(options.get("plugin", "")).name  # another machine may keep it in another folder
+    return identity
 
 
 def _require_shared_locks(folder: Path, world: World) -> None:
@@ -139,7 +180,8 @@ def _require_shared_locks(folder: Path, world: World) -> None:
     path = world.decide(lambda: folder / f".probe-{uuid.uuid4().hex}.lock")
     lock = files.lock(path)
     world.decide(lambda: files.try_lock(lock))
-    unshared = world.any(not world.is_main and (not path.exists() or files.try_lock(lock)))
+    sees_it_held = world.is_main or (path.exists() and not files.try_lock(lock))
+    unshared = world.any(not sees_it_held)
     lock.release()
     with suppress(OSError):
         path.unlink()

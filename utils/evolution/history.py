@@ -16,6 +16,9 @@ from boxwright.utils.system import files
 
 FORMAT = 1
 FILE = "history.jsonl"
+_TORN = b" torn\n"  # closes a line that was cut off, so that no byte that was written is ever changed
+
+Key = tuple[int, int]  # a job's trial and repeat
 
 
 @dataclass(frozen=True)
@@ -28,12 +31,18 @@ class Job:
     seed: int
 
     @property
-    def key(self) -> tuple[int, int]:
+    def key(self) -> Key:
         return self.trial, self.repeat
+
+    @property
+    def is_retraining(self) -> bool:
+        return self.repeat > 0
 
 
 @dataclass(frozen=True)
 class Result:
+    """How a job ended."""
+
     status: str  # finished, stopped_early, diverged, out_of_memory, killed, hung or failed
     epochs: int = 0
     fitness: float | None = None
@@ -44,18 +53,25 @@ class Result:
 
 
 class History:
+    """What the file says, as far as it has been read."""
+
     def __init__(self, folder: Path) -> None:
         self.path = folder / FILE
         self.header: dict[str, Any] = {}  # what the search is
         self.target = 0  # the number of trials to reach
-        self.jobs: dict[tuple[int, int], Job] = {}
-        self.results: dict[tuple[int, int], Result] = {}  # in the order in which they came
-        self._offset = self._lines = 0
+        self.jobs: dict[Key, Job] = {}
+        self.results: dict[Key, Result] = {}  # in the order in which they came
+        self._bytes_read = 0
+        self._lines_read = 0
+
+    @property
+    def ended(self) -> list[tuple[Job, Result]]:
+        return [(self.jobs[key], result) for key, result in self.results.items()]
 
     @property
     def trials(self) -> list[tuple[Job, Result]]:
         """The trials that have ended, without the retrainings."""
-        return [(self.jobs[key], result) for key, result in self.results.items() if not key[1]]
+        return [(job, result) for job, result in self.ended if not job.is_retraining]
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -65,28 +81,31 @@ class History:
             yield
 
     def read(self) -> None:
+        """Take in the lines that are new."""
         if not self.path.exists():
             return
         with self.path.open("rb") as file:
-            file.seek(self._offset)
-            # A last line without its end was torn by a kill, and does not count.
-            for line in (line for line in file if line.endswith(b"\n")):
-                self._offset, self._lines = self._offset + len(line), self._lines + 1
-                with blame(self.path, self._lines):
+            file.seek(self._bytes_read)
+            for line in file:
+                if not line.endswith(b"\n"):
+                    break  # it was cut off, and does not count
+                self._bytes_read += len(line)
+                self._lines_read += 1
+                with blame(self.path, self._lines_read):
                     self._apply(line)
 
     def append(self, event: str, **content: Any) -> None:
         """Add an event. The caller holds the lock."""
         line = json.dumps({"event": event, **content}, default=dataclasses.asdict).encode() + b"\n"
         with self.path.open("ab") as file:
-            # A torn line stays, closed and marked, so that no byte that was written is ever changed.
-            file.write(line if file.tell() == self._offset else b" torn\n" + line)
+            ends_torn = file.tell() != self._bytes_read
+            file.write(_TORN + line if ends_torn else line)
             file.flush()
             os.fsync(file.fileno())
         self.read()
 
     def _apply(self, line: bytes) -> None:
-        if line.endswith(b" torn\n"):
+        if line.endswith(_TORN):
             return
         try:
             event = json.loads(line)
@@ -100,8 +119,9 @@ class History:
                     job = Job(**event["job"])
                     self.jobs[job.key] = job
                 case "end":
-                    curve = {int(done): fitness for done, fitness in event["result"]["curve"].items()}
-                    self.results[self.jobs[tuple(event["key"])].key] = Result(**event["result"] | {"curve": curve})
+                    job, stored = self.jobs[tuple(event["key"])], event["result"]
+                    curve = {int(done): fitness for done, fitness in stored["curve"].items()}  # JSON's keys are text
+                    self.results[job.key] = Result(**stored | {"curve": curve})
                 case "again":
                     del self.results[tuple(event["key"])]
         except (ValueError, KeyError, TypeError, AttributeError):

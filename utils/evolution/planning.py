@@ -1,5 +1,6 @@
 """What to train next, and what to recommend in the end. Both are functions of the history."""
 
+import itertools
 import math
 import statistics
 from collections.abc import Iterator
@@ -14,11 +15,12 @@ from boxwright.utils.evolution.space import Genes, Space
 
 CONFIRM_FROM = 20  # trials; a smaller search cannot afford retrainings
 FAILURES_TO_GIVE_UP = 3
-_OWN_DOING = ("finished", "stopped_early", "diverged")
+_DUE_TO_GENES = ("finished", "stopped_early", "diverged")  # the other statuses say nothing about a recipe
+_BREEDING_ATTEMPTS = 100  # to find a child that has not been tried
 _SEEDS = 2**32
 _REPEAT_SEEDS = 1_000_000  # far from the seeds of any trial
 # Student's t for 95% one-sided, by the number of paired seeds.
-_CRITICAL = {2: 6.314, 3: 2.920, 4: 2.353, 5: 2.132}
+_CRITICAL_T = {2: 6.314, 3: 2.920, 4: 2.353, 5: 2.132}
 
 
 @dataclass(frozen=True)
@@ -33,39 +35,42 @@ def ranked(history: History) -> list[tuple[Job, Result]]:
 
 
 def rank_key(result: Result) -> tuple[bool, int, float]:
-    return result.status == "finished", result.epochs if result.status == "stopped_early" else 0, result.fitness or 0
+    """Higher is better."""
+    epochs_before_stop = result.epochs if result.status == "stopped_early" else 0
+    return result.status == "finished", epochs_before_stop, result.fitness or 0
 
 
 def open_jobs(history: History, space: Space, own: Genes, seed: int) -> Iterator[Job]:
     """What is left to do, most urgent first: jobs that were started, a new trial, and at last the retrainings."""
     yield from (job for key, job in history.jobs.items() if key not in history.results)
-    number = next(number for number in range(len(history.jobs) + 1) if (number, 0) not in history.jobs)
+    number = next(number for number in itertools.count() if (number, 0) not in history.jobs)
     if number < history.target:
-        yield Job(
-            number,
-            0,
-            _new_genes(history, space, own, np.random.default_rng([seed, number])) if number else own,
-            (seed + number) % _SEEDS,
-        )
-    elif len(history.trials) >= history.target:
-        for repeat in range(1, _repeats(history.target) + 1):
-            jobs = (
-                Job(job.trial, repeat, job.genes, (seed + _REPEAT_SEEDS + repeat) % _SEEDS)
-                for job in _finalists(history)
-            )
-            yield from (job for job in jobs if job.key not in history.jobs)
+        genes = own if number == 0 else _new_genes(history, space, own, np.random.default_rng([seed, number]))
+        yield Job(number, 0, genes, (seed + number) % _SEEDS)
+        return
+    finalists = _finalists(history)
+    for repeat in _repeats(history.target):
+        for finalist in finalists:
+            job = Job(finalist.trial, repeat, finalist.genes, (seed + _REPEAT_SEEDS + repeat) % _SEEDS)
+            if job.key not in history.jobs:
+                yield job
 
 
-def bars(history: History, job: Job, space: Space, epochs: int) -> pruning.Curve:
+def required_fitness(history: History, job: Job, space: Space, epochs: int) -> pruning.Curve:
     """What a job must reach on its way. The user's own recipe and the retrainings always run to their end."""
-    may_stop = space.stop_early and job.trial and not job.repeat
-    return pruning.thresholds([result.curve for _, result in history.trials], epochs) if may_stop else {}
+    if not space.stop_early or job.trial == 0 or job.is_retraining:
+        return {}
+    return pruning.thresholds([result.curve for _, result in history.trials], epochs)
 
 
-def hopeless(latest: list[Result], target: int) -> bool:
+def is_hopeless(results: list[Result], target: int) -> bool:
     """Whether a device's latest trainings have all failed in one way that their genes cannot explain."""
-    ways = {(result.status, result.error.rpartition("\n")[2][:40]) for result in latest[-FAILURES_TO_GIVE_UP:]}
-    return len(latest) >= min(FAILURES_TO_GIVE_UP, target) and len(ways) == 1 and ways.pop()[0] not in _OWN_DOING
+    latest = results[-FAILURES_TO_GIVE_UP:]
+    if len(latest) < min(FAILURES_TO_GIVE_UP, target) or any(result.status in _DUE_TO_GENES for result in latest):
+        return False
+    # A traceback ends with its cause, whose later words may hold numbers that vary.
+    causes = {(result.status, result.error.split("\n")[-1][:40]) for result in latest}
+    return len(causes) == 1
 
 
 def recommend(history: History) -> Recommendation | None:
@@ -73,61 +78,81 @@ def recommend(history: History) -> Recommendation | None:
     finished = [(job, result) for job, result in ranked(history) if result.status == "finished"]
     if not finished:
         return None
-    finalists, repeats = _finalists(history), list(range(1, _repeats(history.target) + 1))
-    ended = {repeat: [history.results.get((job.trial, repeat)) for job in finalists] for repeat in repeats}
-    # A seed on which the machine failed a finalist says nothing about the recipes.
-    repeats = [repeat for repeat, results in ended.items() if all(r and r.status in _OWN_DOING for r in results)]
-    if not finalists or not all(map(all, ended.values())) or len(repeats) < 2:
+    scores = _retraining_scores(history)
+    if not scores:
         job, result = finished[0]
         return Recommendation(
             job,
             f"Trial {job.trial} is the best, with fitness {result.fitness:.4f} on one seed. That is not confirmed, "
             "and may be luck.",
         )
-
-    scores = {job.trial: [history.results[job.trial, repeat].fitness or 0 for repeat in repeats] for job in finalists}
-    winner = max(finalists, key=lambda job: sum(scores[job.trial]))
-    own = f"your own recipe's {statistics.mean(scores[0]):.4f}"
-    if not winner.trial:
-        return Recommendation(winner, f"There is no gain: on {len(repeats)} fresh seeds, no trial beats {own}.")
-    gains = [new - old for new, old in zip(scores[winner.trial], scores[0], strict=True)]
-    gain, spread = statistics.mean(gains), statistics.stdev(gains) / math.sqrt(len(gains))
-    measured = (
-        f"On {len(repeats)} fresh seeds, "
-        f"trial {winner.trial} has fitness {statistics.mean(scores[winner.trial]):.4f} against {own}"
-    )
-    judgement = (
-        "a gain"
-        if gain > _CRITICAL[len(gains)] * spread
-        else "no gain beyond the noise between seeds, with a difference"
-    )
-    return Recommendation(winner, f"{measured}: {judgement} of {gain:.4f} +- {spread:.4f} (standard error).")
+    winner = max(scores, key=lambda trial: sum(scores[trial]))
+    return Recommendation(history.jobs[winner, 0], _verdict(winner, scores[winner], own_scores=scores[0]))
 
 
 def retrainings(history: History) -> int:
     """How many there will be, at most."""
-    return (_challengers(history.target) + 1) * _repeats(history.target) if history.target >= CONFIRM_FROM else 0
+    if history.target < CONFIRM_FROM:
+        return 0
+    return (_challengers(history.target) + 1) * len(_repeats(history.target))
+
+
+def _retraining_scores(history: History) -> dict[int, list[float]]:
+    """Each finalist's fitness on the fresh seeds, by trial. Empty until all are there, and with under two seeds."""
+    scores: dict[int, list[float]] = {job.trial: [] for job in _finalists(history)}
+    for repeat in _repeats(history.target):
+        if any((trial, repeat) not in history.results for trial in scores):
+            return {}
+        results = {trial: history.results[trial, repeat] for trial in scores}
+        # A seed on which the machine failed a finalist says nothing about the recipes.
+        if all(result.status in _DUE_TO_GENES for result in results.values()):
+            for trial, result in results.items():
+                scores[trial].append(result.fitness or 0)
+    return scores if len(scores.get(0, [])) >= 2 else {}
+
+
+def _verdict(trial: int, scores: list[float], own_scores: list[float]) -> str:
+    """What a one-sided paired t-test says of the winner against the user's own recipe."""
+    seeds = len(scores)
+    own = f"your own recipe's {statistics.mean(own_scores):.4f}"
+    if trial == 0:
+        return f"There is no gain: on {seeds} fresh seeds, no trial beats {own}."
+    gains = [new - old for new, old in zip(scores, own_scores, strict=True)]
+    gain = statistics.mean(gains)
+    standard_error = statistics.stdev(gains) / math.sqrt(seeds)
+    is_significant = gain > _CRITICAL_T[seeds] * standard_error
+    judgement = "a gain" if is_significant else "no gain beyond the noise between seeds, with a difference"
+    return (
+        f"On {seeds} fresh seeds, trial {trial} has fitness {statistics.mean(scores):.4f} against {own}: "
+        f"{judgement} of {gain:.4f} +- {standard_error:.4f} (standard error)."
+    )
 
 
 def _new_genes(history: History, space: Space, own: Genes, random: np.random.Generator) -> Genes:
-    best = [job.genes for job, _ in ranked(history)] or [own]
-    elite = np.array([space.encode(genes) for genes in best[: elite_size(len(best))]])
+    best_first = [job.genes for job, _ in ranked(history)] or [own]
+    elite = np.array([space.encode(genes) for genes in best_first[: elite_size(len(best_first))]])
     tried = [job.genes for job in history.jobs.values()]
-    children = (space.decode(breed(elite, random)) for _ in range(100))
-    return next((genes for genes in children if genes not in tried), own)
+    for _ in range(_BREEDING_ATTEMPTS):
+        child = space.decode(breed(elite, random))
+        if child not in tried:
+            return child
+    return own
 
 
 def _finalists(history: History) -> list[Job]:
     """The user's own recipe and the best few trials, once a search that is large enough has all its trials."""
     if history.target < CONFIRM_FROM or len(history.trials) < history.target:
         return []
-    best = [job for job, result in ranked(history) if job.trial and result.status == "finished"]
-    return [history.jobs[0, 0], *best[: _challengers(history.target)]]
+    best_first = [job for job, result in ranked(history) if job.trial > 0 and result.status == "finished"]
+    return [history.jobs[0, 0], *best_first[: _challengers(history.target)]]
 
 
 def _challengers(target: int) -> int:
+    """How many trials are retrained beside the user's own recipe."""
     return 2 if target < 100 else 4
 
 
-def _repeats(target: int) -> int:
-    return 3 if target < 200 else 5
+def _repeats(target: int) -> range:
+    """The numbers of each finalist's retrainings."""
+    count = 3 if target < 200 else 5
+    return range(1, count + 1)

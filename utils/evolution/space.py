@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,8 @@ from boxwright.utils.system import files, text
 from boxwright.utils.training.recipe import Recipe
 
 FORMAT = 1
+_KEYS = ("format", "stop_early", "genes")
+
 Genes = dict[str, float]
 
 
@@ -27,18 +30,24 @@ class Range:
     log: bool = option(False, "whether equal steps are equal ratios")
 
     def position(self, value: float) -> float:
+        """Where a value lies in the range, from 0 to 1."""
         value = min(max(value, self.low), self.high)
-        return (
-            math.log(value / self.low, self.high / self.low)
-            if self.log
-            else (value - self.low) / (self.high - self.low)
-        )
+        if self.log:
+            return math.log(value / self.low, self.high / self.low)
+        return (value - self.low) / (self.high - self.low)
 
     def value(self, position: float) -> float:
-        exact = (
-            self.low * (self.high / self.low) ** position if self.log else self.low + (self.high - self.low) * position
-        )
+        """The value at a position, rounded to five digits so that it reads well in a hyp file."""
+        if self.log:
+            exact = self.low * (self.high / self.low) ** position
+        else:
+            exact = self.low + (self.high - self.low) * position
         return float(f"{exact:.5g}")
+
+    def including(self, value: float) -> "Range":
+        """The range, widened to hold a value. A logarithmic one cannot reach 0."""
+        low = self.low if self.log and value == 0 else min(self.low, value)
+        return Range(low, max(self.high, value), self.log)
 
 
 @dataclass(frozen=True)
@@ -62,58 +71,74 @@ class Space:
 
 def load_space(config: TrainOptions, recipe: Recipe, head: str, class_count: int) -> Space:
     """The genes of the file that act on this run, with ranges that include the user's own values."""
-    path = (
-        files.find(config.search_space, "hyps") if config.search_space else files.PACKAGE / "hyps" / "search-space.yaml"
-    )
-    content, keys = text.read_yaml(path), ("format", "stop_early", "genes")
-    numeric = {name: about for name, (hint, _, about) in describe(Hyp).items() if hint is float}
+    if config.search_space:
+        path = files.find(config.search_space, "hyps")
+    else:
+        path = files.PACKAGE / "hyps" / "search-space.yaml"
+    written = _read_space(path)
+    ranges = {name: span.including(getattr(recipe.hyp, name)) for name, span in written.ranges.items()}
+    of_other_heads = {name for name, (_, _, about) in describe(Hyp).items() if about.group not in ("", head)}
+    idle = _idle_genes(ranges, config, recipe, class_count) | of_other_heads
+    acting = {name: span for name, span in ranges.items() if name not in idle}
+    if not acting:
+        raise InputError("none of its genes acts on this model and run", "Add some that do, such as lr0.", path)
+    return Space(acting, written.stop_early)
+
+
+def _read_space(path: Path) -> Space:
+    content = text.read_yaml(path)
     with blame(path):
         files.check_format(content.get("format", FORMAT), FORMAT)
-        if unknown := [key for key in content if key not in keys]:
-            raise InputError(f"unknown key '{unknown[0]}'", suggest(unknown[0], keys), line=content.lines[unknown[0]])
-        genes, ranges = content.get("genes"), {}
+        for key in content:
+            if key not in _KEYS:
+                raise InputError(f"unknown key '{key}'", suggest(key, _KEYS), line=content.lines[key])
+        genes = content.get("genes")
         if not isinstance(genes, text.Mapping):
             raise InputError("it has no 'genes'", "Start from a copy of hyps/search-space.yaml.")
+        ranges = {}
         for name, entry in genes.items():
             with blame(path, genes.lines[name]):
-                if name not in numeric:
-                    raise InputError(f"'{name}' is no hyp key that takes a fraction", suggest(name, numeric))
-                span = Range(**parse(Range, entry if isinstance(entry, dict) else {}))
-                if not numeric[name].low <= span.low < span.high <= numeric[name].high or (span.log and span.low <= 0):
-                    raise InputError(
-                        f"the range of {name} is empty, or more than the key allows",
-                        "Write {low: X, high: Y}, with X above 0 for 'log'.",
-                    )
-            own = getattr(recipe.hyp, name)
-            ranges[name] = Range(
-                min(span.low, own or span.low) if span.log else min(span.low, own), max(span.high, own), span.log
-            )
-        idle = _idle_genes(ranges, config, recipe, class_count) | {
-            name for name in ranges if numeric[name].group not in ("", head)
-        }
-        if not ranges.keys() - idle:
-            raise InputError("none of its genes acts on this model and run", "Add some that do, such as lr0.")
-        return Space(
-            {name: span for name, span in ranges.items() if name not in idle},
-            checked("stop_early", content.get("stop_early", False), bool),
+                ranges[name] = _read_range(name, entry)
+        return Space(ranges, checked("stop_early", content.get("stop_early", False), bool))
+
+
+def _read_range(name: str, entry: object) -> Range:
+    limits = {key: about for key, (hint, _, about) in describe(Hyp).items() if hint is float}
+    if name not in limits:
+        raise InputError(f"'{name}' is no hyp key that takes a fraction", suggest(name, limits))
+    span = Range(**parse(Range, entry if isinstance(entry, dict) else {}))
+    is_allowed = limits[name].low <= span.low < span.high <= limits[name].high
+    if not is_allowed or (span.log and span.low <= 0):
+        raise InputError(
+            f"the range of {name} is empty, or more than the key allows",
+            "Write {low: X, high: Y}, with X above 0 for 'log'.",
         )
+    return span
 
 
 def _idle_genes(ranges: dict[str, Range], config: TrainOptions, recipe: Recipe, class_count: int) -> set[str]:
-    def ends(name: str) -> list[Recipe]:
-        values: list[Any] = [ranges[name].low, ranges[name].high] if name in ranges else [getattr(recipe.hyp, name)]
+    """The genes that could not change this run, whatever their value."""
+
+    def extremes(name: str) -> list[Recipe]:
+        """The recipe at both ends of a gene's range, or as it is if the key is no gene."""
+        if name not in ranges:
+            return [recipe]
+        values: list[Any] = [ranges[name].low, ranges[name].high]
         return [dataclasses.replace(recipe, hyp=dataclasses.replace(recipe.hyp, **{name: value})) for value in values]
 
-    warmups = {plan.warmup_batches for plan in ends("warmup_epochs")}
+    warmup_lengths = {extreme.warmup_batches for extreme in extremes("warmup_epochs")}
     has_mosaic = not config.rect and recipe.mosaic_epochs > 0
-    conditions = {
-        "iou_t copy_paste": False,
-        "cls cls_pw": class_count > 1,
+    acts = {
+        "iou_t": False,
+        "copy_paste": False,
+        "cls": class_count > 1,
+        "cls_pw": class_count > 1,
         "anchors": not config.noautoanchor,
         "mosaic": has_mosaic,
-        "mixup": has_mosaic and any(plan.hyp.mosaic for plan in ends("mosaic")),
-        "warmup_epochs": len(warmups) > 1,
-        "warmup_momentum warmup_bias_lr": max(warmups) > 0,
+        "mixup": has_mosaic and any(extreme.hyp.mosaic for extreme in extremes("mosaic")),
+        "warmup_epochs": len(warmup_lengths) > 1,
+        "warmup_momentum": max(warmup_lengths) > 0,
+        "warmup_bias_lr": max(warmup_lengths) > 0,
         "lrf": recipe.epochs > 1 or recipe.hyp.fit_to_run,
     }
-    return {name for names, acts in conditions.items() if not acts for name in names.split()}
+    return {name for name in acts if not acts[name]}

@@ -6,23 +6,33 @@ import os
 import signal
 import time
 import traceback
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-from boxwright.utils.errors import Diverged, OutOfMemory, as_failure
+from boxwright.utils.errors import Diverged, OutOfMemory, as_failure, is_from_plugin
 from boxwright.utils.evaluation.metrics import METRIC_COLUMNS, fitness
 from boxwright.utils.evolution.history import Job, Result
 from boxwright.utils.evolution.pruning import Curve
 from boxwright.utils.options.fields import environment
 from boxwright.utils.options.train import TrainOptions
+from boxwright.utils.plugin import OnEpoch
 from boxwright.utils.system import console, files, processes
 from boxwright.utils.system.dist import World
 
-Train = Callable[[TrainOptions, World, Callable[[dict[str, float | None], Path], None], processes.Stop], Path]
 _STATUSES: dict[type, str] = {Diverged: "diverged", OutOfMemory: "out_of_memory"}
+_REPORT_SECONDS = 0.5
+# No history has these two. An aborted trial met something that all others would meet too, and ends the search.
+RUNNING, ABORTED = "running", "aborted"
+
+
+class Train(Protocol):
+    """`train` of train.py."""
+
+    def __call__(
+        self, config: TrainOptions, world: World, on_epoch: OnEpoch, stop: processes.Stop, /, *, score_only: bool
+    ) -> Path: ...
 
 
 def _context() -> Any:
@@ -42,42 +52,47 @@ def _context() -> Any:
 
 
 class Trial:
-    """The parent's side. `connection` becomes readable whenever there is news."""
+    """The parent's side. `connection` becomes readable whenever there is news.
 
-    def __init__(self, job: Job, train: Train, config: TrainOptions, bars: Curve, neighbours: int) -> None:
-        self.job, self.folder = job, config.folder
+    The trial is stopped early where its fitness is below `required`. `neighbours` trials share this node's CPUs.
+    """
+
+    def __init__(self, job: Job, train: Train, config: TrainOptions, required: Curve, neighbours: int) -> None:
+        self.job = job
+        self.folder = config.folder
+        self._timeout = environment("BOXWRIGHT_TRIAL_TIMEOUT", 600)
+        self._latest = Result(RUNNING)
         context = _context()
-        self.connection, theirs = context.Pipe(duplex=False)
-        self._process = context.Process(
-            target=_work, args=(train, config, bars, neighbours, theirs, multiprocessing.get_start_method())
-        )
+        self.connection, far_end = context.Pipe(duplex=False)
+        arguments = train, config, required, neighbours, far_end, multiprocessing.get_start_method()
+        self._process = context.Process(target=_work, args=arguments)
         self._process.start()
-        theirs.close()
-        self._started = self._heard = time.monotonic()
-        self._patience = environment("BOXWRIGHT_TRIAL_TIMEOUT", 600)
-        self._latest = Result("running")
+        far_end.close()
+        self._started = time.monotonic()
+        self._heard = time.monotonic()
 
     def poll(self) -> Result | None:
         """The result, once the child has ended or has been ended for making no progress."""
-        alive = self._process.is_alive()
+        was_alive = self._process.is_alive()  # asked first, so that the last report of a dead child is still read
         with suppress(EOFError, OSError):
             while self.connection.poll():
-                self._latest, self._heard = self.connection.recv(), time.monotonic()
-        result = self._latest
-        if result.status == "running" and not alive:
-            code = self._process.exitcode
-            cause = f"it was ended by {signal.Signals(-code).name}" if code < 0 else f"it exited with status {code}"
-            result = dataclasses.replace(
-                result, status="killed", error=cause + (", as when memory runs out" if code == -9 else "")
-            )
-        elif result.status == "running" and time.monotonic() - self._heard > self._patience:
-            result = dataclasses.replace(result, status="hung", error=f"it made no progress for {self._patience:g} s")
-        elif result.status == "running":
-            return None
+                self._latest = self.connection.recv()
+                self._heard = time.monotonic()
+        status, error = self._latest.status, self._latest.error
+        if status == RUNNING:
+            if not was_alive:
+                status, error = "killed", _cause_of_death(self._process.exitcode)
+            elif time.monotonic() - self._heard > self._timeout:
+                status, error = "hung", f"it made no progress for {self._timeout:g} s"
+            else:
+                return None
         self.close()
-        scored = result.status in ("finished", "stopped_early")
         return dataclasses.replace(
-            result, fitness=result.fitness if scored else None, seconds=round(time.monotonic() - self._started, 3)
+            self._latest,
+            status=status,
+            error=error,
+            fitness=self._latest.fitness if status in ("finished", "stopped_early") else None,
+            seconds=round(time.monotonic() - self._started, 3),
         )
 
     def close(self) -> None:
@@ -86,57 +101,79 @@ class Trial:
         self.connection.close()
 
 
-class _Losing(Exception):
-    pass
+def _cause_of_death(exit_code: int) -> str:
+    if exit_code >= 0:
+        return f"it exited with status {exit_code}"
+    name = signal.Signals(-exit_code).name
+    return f"it was ended by {name}" + (", as when memory runs out" if name == "SIGKILL" else "")
+
+
+class _StoppedEarly(Exception):
+    """The trial's fitness is below what is required at this epoch."""
 
 
 class _Reporter(processes.Stop):
     """The child's side. The training loop asks it at every batch whether to stop, which is the sign of life."""
 
-    def __init__(self, connection: Connection, bars: Curve) -> None:
+    def __init__(self, connection: Connection, required: Curve) -> None:
         super().__init__()
-        self.connection, self.bars = connection, bars
-        self.result, self._sent = Result("running"), 0.0
+        self._connection = connection
+        self._required = required
+        self._result = Result(RUNNING)
+        self._sent_at = 0.0
 
     def listening(self) -> AbstractContextManager[None]:  # type: ignore[override]
-        return nullcontext()
+        return nullcontext()  # signals are the parent's business
 
     def reason(self) -> int:
-        if time.monotonic() - self._sent > 0.5:
+        if time.monotonic() - self._sent_at > _REPORT_SECONDS:
             self.send()
         return 0
 
     def send(self, **changes: Any) -> None:
-        self.result, self._sent = dataclasses.replace(self.result, **changes), time.monotonic()
-        self.connection.send(self.result)
+        """Change some fields of the result, and send it to the parent."""
+        self._result = dataclasses.replace(self._result, **changes)
+        self._connection.send(self._result)
+        self._sent_at = time.monotonic()
 
     def on_epoch(self, row: dict[str, float | None], _folder: Path) -> None:
-        done, metrics = int(row["epoch"] or 0) + 1, {column: row[column] for column in METRIC_COLUMNS.values()}
-        *_, map50, map50_95 = metrics.values()
-        changes: dict[str, Any] = {"epochs": done}
-        if map50 is not None and map50_95 is not None:
-            best = max(self.result.fitness or 0, latest := fitness(map50, map50_95))
-            changes |= {"fitness": best, "curve": self.result.curve | {done: best}}
-            if latest == best:
-                changes["metrics"] = metrics
-        self.send(**changes)
-        if self.result.curve.get(done, 1) < self.bars.get(done, 0):
-            raise _Losing
+        done = int(row["epoch"] or 0) + 1
+        metrics = {column: row[column] for column in METRIC_COLUMNS.values()}
+        _precision, _recall, map50, map50_95 = metrics.values()
+        if map50 is None or map50_95 is None:  # this epoch was not validated
+            self.send(epochs=done)
+            return
+        latest = fitness(map50, map50_95)
+        best = max(self._result.fitness or 0, latest)
+        best_metrics = metrics if latest == best else self._result.metrics
+        self.send(epochs=done, fitness=best, metrics=best_metrics, curve=self._result.curve | {done: best})
+        if best < self._required.get(done, 0):
+            raise _StoppedEarly
 
 
 def _work(
-    train: Train, config: TrainOptions, bars: Curve, neighbours: int, connection: Connection, start_method: str
+    train: Train, config: TrainOptions, required: Curve, neighbours: int, connection: Connection, start_method: str
 ) -> None:
     processes.become_child()
     multiprocessing.set_start_method(start_method, force=True)  # for its own loader workers
-    reporter = _Reporter(connection, bars)
+    reporter = _Reporter(connection, required)
     try:
         with console.muted():
-            train(config, World(local_size=neighbours), reporter.on_epoch, reporter)
+            train(config, World(local_size=neighbours), reporter.on_epoch, reporter, score_only=True)
         reporter.send(status="finished")
-    except _Losing:
+    except _StoppedEarly:
         reporter.send(status="stopped_early")
     except Exception as error:
         failure = as_failure(error)
-        status = _STATUSES.get(type(failure), "failed")
-        reporter.send(status=status, error=str(failure) if failure else traceback.format_exc().rstrip())
+        message = str(failure) if failure else traceback.format_exc().rstrip()
+        reporter.send(status=_status_of(error, config), error=message)
+
+
+def _status_of(error: Exception, config: TrainOptions) -> str:
+    failure = as_failure(error)
+    if type(failure) in _STATUSES:
+        return _STATUSES[type(failure)]
+    names_plugin = bool(config.plugin) and config.plugin in str(error)  # as when it returns the wrong thing
+    if names_plugin or is_from_plugin(error):
+        return ABORTED
+    return "failed"

@@ -8,24 +8,31 @@ from collections import defaultdict
 from collections.abc import Iterator
 from multiprocessing.connection import wait
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import filelock
 
 from boxwright.utils.data import cache
 from boxwright.utils.errors import Failure, InputError
 from boxwright.utils.evolution import planning, results
-from boxwright.utils.evolution.history import History, Job, Result
+from boxwright.utils.evolution.history import History, Job, Key, Result
 from boxwright.utils.evolution.space import Space
-from boxwright.utils.evolution.trial import Train, Trial
+from boxwright.utils.evolution.trial import ABORTED, Train, Trial
 from boxwright.utils.options.hyp import Hyp, as_options
 from boxwright.utils.options.train import TrainOptions
 from boxwright.utils.system import console, files, processes
 from boxwright.utils.system.dist import World
 
+_POLL_SECONDS = 0.25
+
+
+class _Running(NamedTuple):
+    trial: Trial
+    lock: filelock.BaseFileLock  # a job belongs to whoever holds its lock
+
 
 class Search:
-    """One command's share of the work."""
+    """One command's share of the work. `config` has the options that all trials share."""
 
     def __init__(
         self,
@@ -47,12 +54,13 @@ class Search:
         self.space = Space.from_dict(history.header["space"])
         self.own_genes = {name: getattr(hyp, name) for name in self.space.ranges}
         self.scratch = folder / ".trials"
-        self.running: dict[str, tuple[Trial, filelock.BaseFileLock]] = {}  # by device
-        self.told = set(history.results)
-        self.ended_on: dict[str, list[tuple[int, int]]] = defaultdict(list)
-        self.inputs = [self._model_files(), *history.header["dataset"][1:]]
+        self.running: dict[str, _Running] = {}  # by device
+        self.ended_on: dict[str, list[Key]] = defaultdict(list)  # by device
+        self.printed = set(history.results)
+        self.stamp_at_start = self._stamp()
 
     def work(self, devices: list[str]) -> None:
+        """Keep a trial running on each device until none is left to do, or the command is told to stop."""
         console.say(
             f"Searching in {self.folder}: {len(self.history.trials)} of "
             f"{console.count(self.history.target, 'trial')} are done, "
@@ -63,96 +71,129 @@ class Search:
         self.world.on_failure.append(lambda failure: self._set_status(failure.state, str(failure)))
         with self.stop.listening():
             try:
-                while not (reason := self.stop.reason()) and self._advance(devices):
-                    wait([trial.connection for trial, _ in self.running.values()], timeout=0.25)
+                own_reason = self._run_trials(devices)
             finally:
                 # The history still has them as started, so they are run again.
                 for device in list(self.running):
-                    self.running[device][0].close()
+                    self.running[device].trial.close()
                     self._release(device)
-            (reason,) = self.world.max(reason)
-        self._conclude(reason)
+            (stop_reason,) = self.world.max(own_reason)
+        self._conclude(stop_reason)
 
-    def _advance(self, devices: list[str]) -> bool:
-        """Record what has ended, and start what can be. Returns whether the search has anything left to do."""
-        ended = {device: result for device, (trial, _) in self.running.items() if (result := trial.poll())}
+    def _run_trials(self, devices: list[str]) -> int:
+        """Returns the reason for which it was stopped, or 0 if the search is done."""
+        while True:
+            if stop_reason := self.stop.reason():
+                return stop_reason
+            self._advance(devices)
+            self._print_news()
+            if not self.running and not any(self._open_jobs()):
+                return 0
+            wait([trial.connection for trial, _ in self.running.values()], timeout=_POLL_SECONDS)
+
+    def _advance(self, devices: list[str]) -> None:
+        """Record what has ended, and start what can be."""
+        ended = {}
+        for device, (trial, _) in self.running.items():
+            if result := trial.poll():
+                ended[device] = result
         with self.history.locked():
             for device, result in ended.items():
-                self._record(device, result)
+                self._record(self.running[device].trial, result)
+                self.ended_on[device].append(self.running[device].trial.job.key)
+                self._give_up_if_hopeless(device)
                 self._release(device)
-            for device in (device for device in devices if device not in self.running):
-                self._start_next(device, neighbours=len(devices) * self.world.local_size)
+            for device in devices:
+                if device not in self.running:
+                    self._start_next(device, neighbours=len(devices) * self.world.local_size)
             if ended:
                 self._write_outputs()
-        for key in [key for key in self.history.results if key not in self.told]:
-            self.told.add(key)
-            console.say(results.line(self.history.jobs[key], self.history.results[key], self.history))
-        return bool(self.running) or any(self._open_jobs())
+
+    def _print_news(self) -> None:
+        """A line for each training that has ended, whoever ran it."""
+        for job, result in self.history.ended:
+            if job.key not in self.printed:
+                self.printed.add(job.key)
+                console.say(results.line(job, result, self.history))
 
     def _open_jobs(self) -> Iterator[Job]:
         return planning.open_jobs(self.history, self.space, self.own_genes, self.config.seed)
 
+    def _place(self, job: Job) -> Path:
+        """The folder that a job trains into."""
+        return self.scratch / f"{job.trial}-{job.repeat}"
+
     def _start_next(self, device: str, neighbours: int) -> None:
-        """A job belongs to whoever holds its lock. One that was started, and that nobody holds, was cut off."""
-        mine = [trial.job for trial, _ in self.running.values()]
+        """Take the first open job that nobody holds. If it has been started before, it was cut off."""
+        own_jobs = [trial.job for trial, _ in self.running.values()]
         for job in self._open_jobs():
-            place = self.scratch / f"{job.trial}-{job.repeat}"
-            lock = files.lock(place.with_suffix(".lock"))
-            if job in mine or not files.try_lock(lock):
+            lock = files.lock(self._place(job).with_suffix(".lock"))
+            if job in own_jobs or not files.try_lock(lock):
                 continue
             if job.key not in self.history.jobs:
                 self.history.append("start", job=job)
-            shutil.rmtree(place, ignore_errors=True)
-            config = self._config_for(job, device, place)
-            bars = planning.bars(self.history, job, self.space, config.epochs or 0)
-            self.running[device] = Trial(job, self.train, config, bars, neighbours), lock
+            shutil.rmtree(self._place(job), ignore_errors=True)
+            required = planning.required_fitness(self.history, job, self.space, self.config.epochs or 0)
+            trial = Trial(job, self.train, self._config_for(job, device), required, neighbours)
+            self.running[device] = _Running(trial, lock)
             return
 
-    def _config_for(self, job: Job, device: str, place: Path) -> TrainOptions:
+    def _config_for(self, job: Job, device: str) -> TrainOptions:
         genes: dict[str, Any] = job.genes
         return dataclasses.replace(
             self.config,
             **as_options(dataclasses.replace(self.hyp, **genes)),
             seed=job.seed,
             device=device,
-            project=str(place.parent),
-            name=place.name,
+            project=str(self.scratch),
+            name=self._place(job).name,
             exist_ok=True,
             resume="",
             noplots=True,
         )
 
-    def _record(self, device: str, result: Result) -> None:
-        trial, history = self.running[device][0], self.history
-        if self._inputs(trial) not in (None, self.inputs):
-            raise InputError(
-                "the dataset, --cfg or --weights have changed during the search", "Put them back, and --resume."
+    def _record(self, trial: Trial, result: Result) -> None:
+        """Add a result to the history, and keep the trial's weights if they are the best so far."""
+        if result.status == ABORTED:
+            raise Failure(
+                f"the search stops, because trial {trial.job.trial} met an error that its hyperparameters cannot "
+                f"explain. It is run again on --resume.\n{result.error}"
             )
-        beats = (planning.rank_key(result) > planning.rank_key(other) for _, other in history.trials)
-        if not trial.job.repeat and result.status == "finished" and all(beats) and not self.config.nosave:
+        self._require_same_inputs(trial)
+        is_best = all(planning.rank_key(result) > planning.rank_key(other) for _, other in self.history.trials)
+        if is_best and result.status == "finished" and not trial.job.is_retraining and not self.config.nosave:
             (self.folder / "weights").mkdir(exist_ok=True)
             (trial.folder / "weights" / "best.pt").replace(self.folder / "weights" / "best.pt")
-        history.append("end", key=trial.job.key, result=result)
-        (keys := self.ended_on[device]).append(trial.job.key)
-        if planning.hopeless([history.results[key] for key in keys], history.target):
-            for key in (failed := keys[-planning.FAILURES_TO_GIVE_UP :]):
-                history.append("again", key=key)
-            self._write_outputs()
-            count = console.count(len(failed), "trial")
-            raise Failure(
-                f"{count} in a row ended as '{result.status}' on {device}, so the search stops. "
-                f"They are run again on --resume.\n{result.error}"
-            )
+        self.history.append("end", key=trial.job.key, result=result)
 
-    def _inputs(self, trial: Trial) -> list[str] | None:
-        """What a trial has trained on, if it got that far. Another command may have scanned a changed dataset."""
-        if not (summary := trial.folder / "dataset.json").exists():
-            return None
+    def _give_up_if_hopeless(self, device: str) -> None:
+        keys = self.ended_on[device][-planning.FAILURES_TO_GIVE_UP :]
+        latest = [self.history.results[key] for key in keys]
+        if not planning.is_hopeless(latest, self.history.target):
+            return
+        for key in keys:
+            self.history.append("again", key=key)
+        self._write_outputs()
+        raise Failure(
+            f"{console.count(len(keys), 'trial')} in a row ended as '{latest[-1].status}' on {device}, "
+            f"so the search stops. They are run again on --resume.\n{latest[-1].error}"
+        )
+
+    def _require_same_inputs(self, trial: Trial) -> None:
+        """Check what a trial has trained on. Another command may have scanned a changed dataset."""
+        summary = trial.folder / "dataset.json"
+        if not summary.exists():  # it did not get that far
+            return
         splits = json.loads(summary.read_bytes())["splits"]
-        return [self._model_files(), *(splits[name]["fingerprint"] for name in ("train", "val"))]
+        _names, *fingerprints = self.history.header["dataset"]
+        is_same_dataset = fingerprints == [splits[name]["fingerprint"] for name in ("train", "val")]
+        if not is_same_dataset or self._stamp() != self.stamp_at_start:
+            changed = "the file of --cfg, --weights or --plugin" if is_same_dataset else "the dataset"
+            raise InputError(f"{changed} has changed during the search", "Put it back, and --resume.")
 
-    def _model_files(self) -> str:
-        return cache.stamp([self.config.cfg, self.config.weights])
+    def _stamp(self) -> str:
+        """Of the files that each trial reads anew."""
+        return cache.stamp([self.config.cfg, self.config.weights, self.config.plugin])
 
     def _release(self, device: str) -> None:
         trial, lock = self.running.pop(device)
@@ -166,24 +207,26 @@ class Search:
             results.draw(self.folder / "evolve.png", self.history, self.space)
             gc.collect()  # a figure is a cycle, and holds 8 MB of pixels until then
 
-    def _conclude(self, reason: int) -> None:
-        advice = f"Go on with: {console.command('train')} --resume {console.quote(self.folder)}"
-        if reason and reason != processes.OUT_OF_TIME:
-            raise processes.interrupted(reason, advice)
+    def _conclude(self, stop_reason: int) -> None:
+        """Write the final files, and say what to do next."""
+        plugin = f" --plugin {console.quote(Path(self.config.plugin))}" if self.config.plugin else ""
+        advice = f"Go on with: {console.command('train')} --resume {console.quote(self.folder)}{plugin}"
+        is_done = stop_reason == 0
+        if not is_done and stop_reason != processes.OUT_OF_TIME:
+            raise processes.interrupted(stop_reason, advice)
         with self.history.locked():
             self._write_outputs()
-            if not reason:
+            if is_done:
                 shutil.rmtree(self.scratch, ignore_errors=True)
-        recommended = planning.recommend(self.history)
-        if not recommended and not reason:
+        if recommended := planning.recommend(self.history):
+            recipe = console.quote(self.folder / "hyp_evolve.yaml")
+            console.say(f"{recommended.verdict}\nTrain with that recipe by adding: --hyp {recipe}")
+        elif is_done:
             raise Failure(f"no trial finished. {self.history.path} has each one's error.")
-        self._set_status(*(("stopped", "--time has run out") if reason else ("finished",)))
-        if recommended:
-            console.say(
-                f"{recommended.verdict}\nTrain with that recipe by adding: "
-                f"--hyp {console.quote(self.folder / 'hyp_evolve.yaml')}"
-            )
-        if reason:
+        if is_done:
+            self._set_status("finished")
+        else:
+            self._set_status("stopped", "--time has run out")
             console.say(f"--time has run out. {advice}")
 
     def _set_status(self, state: str, reason: str = "") -> None:

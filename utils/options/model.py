@@ -4,10 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from boxwright.utils.errors import InputError
-from boxwright.utils.options.common import (
-    EXIST_OK,
-    IMAGE_SIZE,
-)
+from boxwright.utils.options.common import EXIST_OK, IMAGE_SIZE
 from boxwright.utils.options.fields import option
 
 

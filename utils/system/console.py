@@ -57,7 +57,8 @@ def warn_from_any_rank(text: str) -> None:
 
 
 def failure(error: Failure) -> None:
-    _write(f"{'Interrupted' if error.state == 'interrupted' else 'Error'}: {error}", sys.stderr)
+    label = "Interrupted" if error.state == "interrupted" else "Error"
+    _write(f"{label}: {error}", sys.stderr)
 
 
 def table(rows: Iterable[Sequence[object]], align: str = "<") -> None:
@@ -65,11 +66,11 @@ def table(rows: Iterable[Sequence[object]], align: str = "<") -> None:
     cells = [[str(cell) for cell in row] for row in rows]
     widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
     for row in cells:
-        gaps = [" " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)]
-        padded = [
-            gap + cell if column and align == ">" else cell + gap
-            for column, (cell, gap) in enumerate(zip(row, gaps, strict=True))
-        ]
+        padded = []
+        for column, cell in enumerate(row):
+            gap = " " * (widths[column] - _width(cell))
+            is_flush_right = column > 0 and align == ">"
+            padded.append(gap + cell if is_flush_right else cell + gap)
         say("  " + "  ".join(padded).rstrip())
 
 
@@ -81,20 +82,26 @@ def progress(title: str, total: int | None, **style: Any) -> "tqdm[Any]":
 
 def count(number: int, noun: str) -> str:
     """A number with its noun: '1 box', '2,804 boxes'."""
-    return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun.endswith(("x", "s", "tch")) else "s")
+    if number == 1:
+        return f"1 {noun}"
+    ending = "es" if noun.endswith(("x", "s", "tch")) else "s"
+    return f"{number:,} {noun}{ending}"
 
 
 def listing(items: Iterable[object], most: int = 8) -> str:
     """The first few items, and how many more there are."""
     words = [str(item) for item in items]
-    return ", ".join(words[:most]) + (f" and {len(words) - most:,} more" if len(words) > most else "")
+    shown = ", ".join(words[:most])
+    return f"{shown} and {len(words) - most:,} more" if len(words) > most else shown
 
 
 def command(name: str, module: bool = False) -> str:
     """How this user starts one of our commands: as a script of a checkout, or installed. `module` is for torchrun."""
-    script = Path(sys.argv[0]).with_name(f"{name}.py") if sys.argv[0].endswith(".py") else None
-    if script and script.exists() and script.with_name("pyproject.toml").exists():
-        return quote(script) if module else f"python {quote(script)}"
+    if sys.argv[0].endswith(".py"):
+        script = Path(sys.argv[0]).with_name(f"{name}.py")
+        is_checkout = script.exists() and script.with_name("pyproject.toml").exists()
+        if is_checkout:
+            return quote(script) if module else f"python {quote(script)}"
     return f"-m boxwright.{name}" if module else f"boxwright-{name}"
 
 
@@ -112,6 +119,7 @@ def duration(seconds: float) -> str:
 
 
 def _width(text: str) -> int:
+    """In a terminal's columns, of which a Chinese or Japanese character takes two."""
     return sum(2 if unicodedata.east_asian_width(character) in "WF" else 1 for character in text)
 
 

@@ -31,7 +31,8 @@ def select_devices(request: str) -> list[torch.device]:
         return [torch.device(words[0])]
     numbers = ["0"] if words == ["cuda"] else words
     usable = [str(number) for number in range(torch.cuda.device_count())]
-    if not set(numbers) <= set(usable) or len(set(numbers)) < len(numbers):
+    has_repeats = len(set(numbers)) < len(numbers)
+    if has_repeats or any(number not in usable for number in numbers):
         remedy = f"Choose from: {', '.join(['cpu', *usable])}."
         raise InputError(f"--device {request} is not available: torch sees {console.count(len(usable), 'GPU')}", remedy)
     return [torch.device("cuda", int(number)) for number in numbers]
@@ -67,18 +68,23 @@ def memory_format(device: torch.device) -> torch.memory_format:
 
 
 def has_fast_bf16(device: torch.device) -> bool:
-    """Whether bf16 beats fp32 here. Emulation does not, nor does Intel's without AMX. SSE4a marks an AMD CPU."""
+    """Whether bf16 beats fp32 here. Emulation does not, nor does Intel's without AMX."""
     if device.type == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
-    has = torch.cpu.get_capabilities().get
-    return device.type == "cpu" and bool(has("amx_bf16") or (has("avx512_bf16") and has("sse4a")))
+    if device.type != "cpu":
+        return False
+    features = torch.cpu.get_capabilities()
+    is_amd = features.get("sse4a")
+    return bool(features.get("amx_bf16") or (is_amd and features.get("avx512_bf16")))
 
 
 def select_precision(request: str, device: torch.device) -> str:
     """What --amp means on this device: fp16, bf16 or off."""
     if request != "auto":
         return request
-    return "fp16" if device.type == "cuda" else "bf16" if has_fast_bf16(device) else "off"
+    if device.type == "cuda":
+        return "fp16"
+    return "bf16" if has_fast_bf16(device) else "off"
 
 
 def autocast(device: torch.device, precision: str) -> torch.autocast:
@@ -90,9 +96,10 @@ def cpu_count() -> int:
     """The CPUs that this process may use, by its affinity and its cgroup's quota."""
     counts = [len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1]
     for folder in _cgroups("cpu"):
-        quota = _numbers(folder / "cpu.max") or _numbers(folder / "cpu.cfs_quota_us", folder / "cpu.cfs_period_us")
-        if quota and quota[0] > 0:
-            counts.append(math.ceil(quota[0] / quota[1]))
+        limit = _numbers(folder / "cpu.max") or _numbers(folder / "cpu.cfs_quota_us", folder / "cpu.cfs_period_us")
+        quota, period = limit or (-1, 1)
+        if quota > 0:  # -1 is no limit
+            counts.append(math.ceil(quota / period))
     return min(counts)
 
 
@@ -103,9 +110,12 @@ def available_memory() -> int:
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2 if hasattr(os, "sysconf") else 4 << 30
     amounts = [_field(Path("/proc/meminfo"), "MemAvailable:") * 1024]
     for folder in _cgroups("memory"):
-        for names in ("memory.max", "memory.current"), ("memory.limit_in_bytes", "memory.usage_in_bytes"):
-            if numbers := _numbers(*(folder / name for name in names)):
-                amounts.append(numbers[0] - numbers[1] + _field(folder / "memory.stat", "inactive_file"))
+        version_2 = _numbers(folder / "memory.max", folder / "memory.current")
+        version_1 = _numbers(folder / "memory.limit_in_bytes", folder / "memory.usage_in_bytes")
+        if version_2 or version_1:
+            limit, used = version_2 or version_1
+            reclaimable = _field(folder / "memory.stat", "inactive_file")
+            amounts.append(limit - used + reclaimable)
     return max(min(amounts), 0)
 
 
@@ -192,5 +202,6 @@ def _numbers(*paths: Path) -> list[int]:
 
 
 def _field(path: Path, key: str) -> int:
+    """The number that follows a key in a file of statistics, or 0."""
     words = path.read_text().split() if path.exists() else []
     return int(words[words.index(key) + 1]) if key in words else 0

@@ -25,19 +25,24 @@ class Stop:
 
     def reason(self) -> int:
         """A signal's number, OUT_OF_TIME, or 0 to go on."""
-        late = self.deadline is not None and time.monotonic() >= self.deadline
-        return self.signal or (OUT_OF_TIME if late else 0)
+        if self.signal:
+            return self.signal
+        is_late = self.deadline is not None and time.monotonic() >= self.deadline
+        return OUT_OF_TIME if is_late else 0
 
     @contextmanager
     def listening(self) -> Iterator[None]:
+        """Within this block, a signal is only noted. Python lets no thread but the main one handle signals."""
+
         def note(number: int, _frame: object) -> None:
             self.signal = number
 
         previous: dict[int, Any] = {}
         if threading.current_thread() is threading.main_thread():
-            # nohup asks for SIGHUP to be ignored, by ignoring it before we start.
-            heard = [s for s in STOP_SIGNALS if s.name != "SIGHUP" or signal.getsignal(s) != signal.SIG_IGN]
-            previous = {number: signal.signal(number, note) for number in heard}
+            for number in STOP_SIGNALS:
+                is_under_nohup = number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN
+                if not is_under_nohup:
+                    previous[number] = signal.signal(number, note)
         try:
             yield
         finally:
@@ -46,7 +51,9 @@ class Stop:
 
 
 def interrupted(reason: int, advice: str) -> Interrupted:
-    return Interrupted(f"stopped by {signal.Signals(reason).name}. {advice}", 130 if reason == signal.SIGINT else 143)
+    """The failure that stands for a signal, with the status that a shell would give."""
+    status = 130 if reason == signal.SIGINT else 143
+    return Interrupted(f"stopped by {signal.Signals(reason).name}. {advice}", status)
 
 
 def become_child() -> None:
@@ -57,8 +64,8 @@ def become_child() -> None:
     parent = multiprocessing.parent_process()
     assert parent is not None
 
-    def follow() -> None:
+    def end_with_parent() -> None:
         parent.join()
         os._exit(1)
 
-    threading.Thread(target=follow, daemon=True).start()
+    threading.Thread(target=end_with_parent, daemon=True).start()

@@ -34,6 +34,7 @@ class Execution:
     varying_shapes: bool = False  # of the images
 
     def choose_graphs(self, request: graphs.Request, model: nn.Module | None = None) -> graphs.Choice:
+        """Whether to replay steps. An obstacle rules CUDA graphs out, and a drawback only turns `auto` off."""
         obstacle = drawback = ""
         if len(self.devices) > 1:
             obstacle = "DataParallel cannot be captured, and torchrun's ranks can"
@@ -54,7 +55,8 @@ class _FromPixels(nn.Module):
         self.model = model
 
     def forward(self, images: Tensor, colour_factors: Tensor, precision: str) -> Any:
-        inputs = to_input(images, colour_factors if colour_factors.shape[1] else None)
+        changes_colour = colour_factors.shape[1] > 0
+        inputs = to_input(images, colour_factors if changes_colour else None)
         with hardware.autocast(images.device, precision):
             return self.model(inputs)
 
@@ -78,6 +80,7 @@ class Network:
         return self.forward.no_sync() if self.is_distributed and more_to_come else nullcontext()
 
     def take_own_gradient_sum(self) -> Tensor:
+        """The sum of this rank's gradient alone. If it is not finite, this rank is where a bad step came from."""
         total = torch.stack(self._own_bucket_sums).sum()
         self._own_bucket_sums.clear()
         return total
@@ -94,9 +97,8 @@ class Network:
 
         def reduce(group: Any, bucket: distributed.GradBucket) -> Future[Tensor]:  # type: ignore[name-defined]
             self._own_bucket_sums.append(bucket.buffer().sum())
-            summed: Future[list[Tensor]] = distributed.all_reduce(
-                bucket.buffer(), group=group, async_op=True
-            ).get_future()
+            work = distributed.all_reduce(bucket.buffer(), group=group, async_op=True)
+            summed: Future[list[Tensor]] = work.get_future()
             return summed.then(lambda done: done.value()[0])
 
         wrap = nn.parallel.DistributedDataParallel
@@ -106,8 +108,13 @@ class Network:
         self.forward = wrap(self.forward, process_group=world.group, **no_buffers)
         self.forward.register_comm_hook(world.group, reduce)
         self.is_distributed = True
-        # DDP regroups its buckets after its first backward pass, and with them the order of sums. Getting that over
-        # with makes the first step of a resumed run the same as that step of an uninterrupted one.
+        self._settle_buckets(device)
+
+    def _settle_buckets(self, device: torch.device) -> None:
+        """DDP regroups its buckets after its first backward pass, and with them the order of sums.
+
+        Getting that over with makes the first step of a resumed run the same as that step of an uninterrupted one.
+        """
         images = torch.zeros(1, _SETTLING_SIDE, _SETTLING_SIDE, 3, dtype=torch.uint8, device=device)
         with norms.untouched(self.model), torch.compiler.set_stance("force_eager"):
             outputs = self.forward(images, torch.empty(1, 0, device=device), "off")
@@ -116,6 +123,7 @@ class Network:
 
 
 def build_network(model: nn.Module, loss: Loss, execution: Execution, replayed: bool) -> Network:
+    """Wrap a model as `execution` asks. `replayed` says whether its steps will run as CUDA graphs."""
     network, devices, world = Network(model, loss), execution.devices, execution.world
     if len(devices) > 1:
         if execution.sync_bn or execution.compile:

@@ -24,6 +24,7 @@ def joined(vectors: list[Tensor], device: torch.device) -> Tensor:
 
 
 def restore(vectors: list[Tensor], saved: Tensor) -> None:
+    """Copy what `joined` gave back into the vectors."""
     if vectors:
         torch._foreach_copy_(vectors, saved.split([len(vector) for vector in vectors]))
 
@@ -63,22 +64,35 @@ class PooledBatchNorm(nn.BatchNorm2d):
 
     def __init__(self, norm: nn.BatchNorm2d, world: World) -> None:
         super().__init__(norm.num_features, norm.eps, norm.momentum)
-        self._parameters, self._buffers, self.world = norm._parameters, norm._buffers, world
+        self.weight, self.bias = norm.weight, norm.bias
+        self.running_mean, self.running_var = norm.running_mean, norm.running_var
+        self.num_batches_tracked = norm.num_batches_tracked
+        self.world = world
 
     def forward(self, input: Tensor) -> Tensor:
         assert self.running_mean is not None and self.running_var is not None and self.momentum is not None
-        x = input.float()
-        variance, mean = (moment.double() for moment in torch.var_mean(x, (0, 2, 3), correction=0))
-        mean, square = _SumOverRanks.apply(torch.stack([mean, variance + mean**2]), self.world) / self.world.size
-        mean, variance = mean.float(), (square - mean**2).clamp(min=0).float()
-        count = x.numel() // self.num_features * self.world.size
+        features = input.float()
+        mean, variance = self._pooled_moments(features)
+        count = features.numel() // self.num_features * self.world.size
         self.running_mean.lerp_(mean.detach(), self.momentum)
         self.running_var.lerp_(variance.detach() * count / (count - 1), self.momentum)
-        gain = self.weight * (variance + self.eps).rsqrt()
-        return torch.addcmul(self.bias[:, None, None], x - mean[:, None, None], gain[:, None, None]).to(input.dtype)
+        scale = self.weight * (variance + self.eps).rsqrt()
+        centred = features - mean[:, None, None]
+        return torch.addcmul(self.bias[:, None, None], centred, scale[:, None, None]).to(input.dtype)
+
+    def _pooled_moments(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """The (channels,) mean and variance of all ranks' (batch, channels, height, width) features."""
+        own_variance, own_mean = torch.var_mean(features, (0, 2, 3), correction=0)
+        # In fp64, because the variance comes back as the difference of two large numbers.
+        own_variance, own_mean = own_variance.double(), own_mean.double()
+        own_moments = torch.stack([own_mean, own_variance + own_mean**2])
+        mean, mean_square = _SumOverRanks.apply(own_moments, self.world) / self.world.size
+        return mean.float(), (mean_square - mean**2).clamp(min=0).float()
 
 
 class _SumOverRanks(torch.autograd.Function):
+    """An all-reduce that gradients pass through."""
+
     @staticmethod
     def forward(context: Any, tensor: Tensor, world: World) -> Tensor:
         context.world = world
