@@ -22,6 +22,11 @@ INTRODUCTION = """# Options
 
 `python docs/write_options.py` writes this page from the code. Flags are never matched by prefix. In Python and in an
 options file, a flag's name has underscores: `batch_size`.
+
+A batch is at most 65,536 images. Any other whole number must fit 64 bits, and any other number fp32 (3.4e38). Text
+cannot hold NUL or a lone surrogate, and `~name` must be a user of the machine. In Python, a NumPy number serves for a
+number, a `Path` for a path, any sequence for several values or GPUs, and a dict for `set`: `set={"lr0": 0.01}`. A call
+leaves your program's random generators and torch's switches as they were.
 """
 HYP = """## Hyp keys
 
@@ -37,6 +42,7 @@ ENVIRONMENT = """## Environment variables
 | `BOXWRIGHT_MIRROR` | | address of a folder that has every download under its own file name |
 | `BOXWRIGHT_CHECKPOINT_MINUTES` | 30 | time between checkpoints within an epoch |
 | `BOXWRIGHT_LOADER_TIMEOUT` | 300 | seconds without a batch after which a loader worker counts as stuck |
+| `BOXWRIGHT_RANK_TIMEOUT` | 600 | seconds (1 to 86,400) without a heartbeat after which a rank counts as frozen |
 | `BOXWRIGHT_TRIAL_TIMEOUT` | 600 | seconds without progress after which a trial of a search is ended |
 | `OMP_NUM_THREADS` | by the CPUs | threads of each rank; torchrun sets it to 1 unless you do |
 """

@@ -1,6 +1,7 @@
 """The ways in which a command ends badly. Each has one message and an exit status, and shows no traceback."""
 
 import difflib
+import errno
 import re
 import sys
 import traceback
@@ -75,6 +76,15 @@ def as_failure(error: BaseException) -> Failure | None:
         place = f"{error.filename}: " if error.filename else ""
         return Failure(f"{place}{error.strerror or error}")
     return None
+
+
+def is_disk_full(error: BaseException | None) -> bool:
+    """Whether it goes back to a disk or a quota that has no room."""
+    while error is not None:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            return True
+        error = error.__cause__ or error.__context__
+    return False
 
 
 def is_from_plugin(error: BaseException) -> bool:

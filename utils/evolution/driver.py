@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from boxwright.utils.data.dataset import Dataset
 from boxwright.utils.errors import InputError
-from boxwright.utils.evolution.history import FILE, FORMAT, History
+from boxwright.utils.evolution.history import FILE, FORMAT, LOCK, History
 from boxwright.utils.evolution.space import Space, load_space
 from boxwright.utils.evolution.trial import Train
 from boxwright.utils.evolution.work import Search
@@ -64,9 +64,11 @@ def search(given: dict[str, Any], world: World, stop: processes.Stop, train: Tra
 
     folder = world.decide(lambda: _folder(config))
     _require_shared_locks(folder, world)
+    with suppress(TimeoutError), files.locked(folder / LOCK, timeout=0):
+        pass  # this warns, once, of a filesystem that has no locks
     history = History(folder)
     header = _header(config, hyp, dataset, model)
-    with history.locked():
+    with history.locked(stop):
         if not history.header:
             history.append("search", **header, space=_space(config, hyp, dataset, model))
         _require_same_search(header, history)

@@ -3,19 +3,22 @@
 import dataclasses
 import json
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from boxwright.utils.errors import InputError, blame
+from boxwright.utils.errors import Failure, InputError, blame
 from boxwright.utils.evolution.pruning import Curve
 from boxwright.utils.evolution.space import Genes
-from boxwright.utils.system import files
+from boxwright.utils.system import console, files, processes, waiting
 
 FORMAT = 1
 FILE = "history.jsonl"
+LOCK = ".history.lock"
+EXTRA_SECONDS = 5  # beyond the ranks' timeout, so that a frozen rank is named by their watchdog
 _TORN = b" torn\n"  # closes a line that was cut off, so that no byte that was written is ever changed
 
 Key = tuple[int, int]  # a job's trial and repeat
@@ -74,11 +77,27 @@ class History:
         return [(job, result) for job, result in self.ended if not job.is_retraining]
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Hold the lock, with everything read that others have written."""
-        with files.locked(self.path.with_name(".history.lock")):
+    def locked(self, stop: processes.Stop) -> Iterator[None]:
+        """Hold the lock, with everything read that others have written. They hold it for moments only."""
+        path = self.path.with_name(LOCK)
+        lock, wait = files.lock(path), waiting.Wait()
+        while not files.try_lock(lock):
+            waited = wait.look()
+            if waited > 1 and stop.signal:
+                raise processes.interrupted(stop.signal, "Go on with --resume.")
+            if waited > waiting.timeout() + EXTRA_SECONDS:
+                raise Failure(
+                    f"{path}: another command has held this lock for {waited:.0f} s, so it is frozen. "
+                    "End that command, and go on with --resume."
+                )
+            if wait.is_notice_due():
+                console.notice(f"waiting for another command on this search to let go of {path}.")
+            time.sleep(0.05)
+        try:
             self.read()
             yield
+        finally:
+            lock.release()
 
     def read(self) -> None:
         """Take in the lines that are new."""
@@ -97,11 +116,14 @@ class History:
     def append(self, event: str, **content: Any) -> None:
         """Add an event. The caller holds the lock."""
         line = json.dumps({"event": event, **content}, default=dataclasses.asdict).encode() + b"\n"
-        with self.path.open("ab") as file:
-            ends_torn = file.tell() != self._bytes_read
-            file.write(_TORN + line if ends_torn else line)
-            file.flush()
-            os.fsync(file.fileno())
+        try:
+            with self.path.open("ab") as file:
+                ends_torn = file.tell() != self._bytes_read
+                file.write(_TORN + line if ends_torn else line)
+                file.flush()
+                os.fsync(file.fileno())
+        except OSError as error:
+            raise Failure(f"{self.path}: cannot be written: {error.strerror}. Mend that, and --resume.") from None
         self.read()
 
     def _apply(self, line: bytes) -> None:

@@ -11,14 +11,14 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Protocol
 
-from boxwright.utils.errors import Diverged, OutOfMemory, as_failure, is_from_plugin
+from boxwright.utils.errors import Diverged, OutOfMemory, as_failure, is_disk_full, is_from_plugin
 from boxwright.utils.evaluation.metrics import METRIC_COLUMNS, fitness
 from boxwright.utils.evolution.history import Job, Result
 from boxwright.utils.evolution.pruning import Curve
 from boxwright.utils.options.fields import environment
 from boxwright.utils.options.train import TrainOptions
 from boxwright.utils.plugin import OnEpoch
-from boxwright.utils.system import console, files, processes
+from boxwright.utils.system import console, files, processes, waiting
 from boxwright.utils.system.dist import World
 
 _STATUSES: dict[type, str] = {Diverged: "diverged", OutOfMemory: "out_of_memory"}
@@ -69,7 +69,8 @@ class Trial:
         self._process.start()
         far_end.close()
         self._started = time.monotonic()
-        self._heard = time.monotonic()
+        self._reports = 0
+        self._silence = waiting.Wait()
 
     def poll(self) -> Result | None:
         """The result, once the child has ended or has been ended for making no progress."""
@@ -77,12 +78,12 @@ class Trial:
         with suppress(EOFError, OSError):
             while self.connection.poll():
                 self._latest = self.connection.recv()
-                self._heard = time.monotonic()
+                self._reports += 1
         status, error = self._latest.status, self._latest.error
         if status == RUNNING:
             if not was_alive:
                 status, error = "killed", _cause_of_death(self._process.exitcode)
-            elif time.monotonic() - self._heard > self._timeout:
+            elif self._silence.look(self._reports) > self._timeout:
                 status, error = "hung", f"it made no progress for {self._timeout:g} s"
             else:
                 return None
@@ -174,6 +175,6 @@ def _status_of(error: Exception, config: TrainOptions) -> str:
     if type(failure) in _STATUSES:
         return _STATUSES[type(failure)]
     names_plugin = bool(config.plugin) and config.plugin in str(error)  # as when it returns the wrong thing
-    if names_plugin or is_from_plugin(error):
+    if names_plugin or is_from_plugin(error) or is_disk_full(error):
         return ABORTED
     return "failed"

@@ -6,6 +6,7 @@ import json
 import shutil
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,12 +16,12 @@ import filelock
 from boxwright.utils.data import cache
 from boxwright.utils.errors import Failure, InputError
 from boxwright.utils.evolution import planning, results
-from boxwright.utils.evolution.history import History, Job, Key, Result
+from boxwright.utils.evolution.history import EXTRA_SECONDS, History, Job, Key, Result
 from boxwright.utils.evolution.space import Space
 from boxwright.utils.evolution.trial import ABORTED, Train, Trial
 from boxwright.utils.options.hyp import Hyp, as_options
 from boxwright.utils.options.train import TrainOptions
-from boxwright.utils.system import console, files, processes
+from boxwright.utils.system import console, files, processes, waiting
 from boxwright.utils.system.dist import World
 
 _POLL_SECONDS = 0.25
@@ -58,6 +59,9 @@ class Search:
         self.ended_on: dict[str, list[Key]] = defaultdict(list)  # by device
         self.printed = set(history.results)
         self.stamp_at_start = self._stamp()
+        self.has_failed = False
+        self.idleness = waiting.Wait()
+        self.silences: dict[Key, waiting.Wait] = defaultdict(waiting.Wait)  # of the jobs that others hold
 
     def work(self, devices: list[str]) -> None:
         """Keep a trial running on each device until none is left to do, or the command is told to stop."""
@@ -67,8 +71,8 @@ class Search:
             f"each of {console.count(self.config.epochs or 0, 'epoch')}."
         )
         console.say(f"Genes: {', '.join(self.space.ranges)}")
+        self.world.on_failure.append(self._fail)
         self._set_status("running")
-        self.world.on_failure.append(lambda failure: self._set_status(failure.state, str(failure)))
         with self.stop.listening():
             try:
                 own_reason = self._run_trials(devices)
@@ -83,12 +87,14 @@ class Search:
     def _run_trials(self, devices: list[str]) -> int:
         """Returns the reason for which it was stopped, or 0 if the search is done."""
         while True:
-            if stop_reason := self.stop.reason():
+            if stop_reason := self.world.relay("stop", self.stop.reason()):
                 return stop_reason
             self._advance(devices)
             self._print_news()
             if not self.running and not any(self._open_jobs()):
                 return 0
+            self._show_life()
+            self._watch_others()
             wait([trial.connection for trial, _ in self.running.values()], timeout=_POLL_SECONDS)
 
     def _advance(self, devices: list[str]) -> None:
@@ -97,7 +103,7 @@ class Search:
         for device, (trial, _) in self.running.items():
             if result := trial.poll():
                 ended[device] = result
-        with self.history.locked():
+        with self.history.locked(self.stop):
             for device, result in ended.items():
                 self._record(self.running[device].trial, result)
                 self.ended_on[device].append(self.running[device].trial.job.key)
@@ -115,6 +121,35 @@ class Search:
             if job.key not in self.printed:
                 self.printed.add(job.key)
                 console.say(results.line(job, result, self.history))
+                self._set_status("running")
+
+    def _show_life(self) -> None:
+        for trial, _ in self.running.values():
+            with suppress(OSError):
+                self._heartbeat_file(trial.job).touch()
+
+    def _watch_others(self) -> None:
+        """With only others' jobs left, say so now and then. A frozen command would keep its job's lock for ever."""
+        self.idleness.look(len(self.history.results))
+        if self.running:
+            return
+        held = [job for key, job in self.history.jobs.items() if key not in self.history.results]
+        for job in held:
+            touched = None
+            with suppress(OSError):
+                touched = self._heartbeat_file(job).stat().st_mtime_ns
+            silence = self.silences[job.key].look(touched)
+            if silence > waiting.timeout() + EXTRA_SECONDS:
+                raise Failure(
+                    f"no sign of life for {silence:.0f} s from the command that runs trial {job.trial}. "
+                    f"End that command, and go on with --resume. {waiting.TIMEOUT_VARIABLE} sets this time."
+                )
+        if held and self.idleness.is_notice_due():
+            trials = console.listing(f"trial {job.trial}" for job in held)
+            console.notice(f"waiting for what other ranks or commands are running: {trials}.")
+
+    def _heartbeat_file(self, job: Job) -> Path:
+        return self._place(job).with_suffix(".alive")
 
     def _open_jobs(self) -> Iterator[Job]:
         return planning.open_jobs(self.history, self.space, self.own_genes, self.config.seed)
@@ -214,7 +249,7 @@ class Search:
         is_done = stop_reason == 0
         if not is_done and stop_reason != processes.OUT_OF_TIME:
             raise processes.interrupted(stop_reason, advice)
-        with self.history.locked():
+        with self.history.locked(self.stop):
             self._write_outputs()
             if is_done:
                 shutil.rmtree(self.scratch, ignore_errors=True)
@@ -230,8 +265,23 @@ class Search:
             console.say(f"--time has run out. {advice}")
 
     def _set_status(self, state: str, reason: str = "") -> None:
-        if self.world.is_main:
-            with self.history.locked():
-                files.write_json(
-                    self.folder / "status.json", {"state": state, "trials": len(self.history.trials), "reason": reason}
-                )
+        if self.world.is_main and not self.has_failed:
+            files.write_json(self.folder / "status.json", self._status(state, reason))
+
+    def _fail(self, failure: Failure) -> None:
+        """This takes no lock, since a frozen rank may hold it."""
+        self.has_failed = True
+        if not self.world.is_first_survivor:
+            return
+        path, status = self.folder / "status.json", self._status(failure.state, str(failure))
+        try:
+            files.write_json(path, status)
+        except Failure:
+            # A full disk takes no new file, but the old one has a block already, which this much fits into.
+            status["reason"] = status["reason"][:300]
+            with path.open("r+b") as file:
+                file.write(json.dumps(status).encode())
+                file.truncate()
+
+    def _status(self, state: str, reason: str) -> dict[str, Any]:
+        return {"state": state, "trials": len(self.history.trials), "reason": reason}

@@ -4,8 +4,10 @@ from typing import Any, Literal
 
 Optimizer = Literal["SGD", "Adam", "AdamW", "Muon"]
 MAX_IMAGE_SIZE = 8192
+MAX_BATCH_SIZE = 65_536
 
 IMAGE_SIZE: dict[str, Any] = {"aliases": ("img", "img_size"), "low": 16, "high": MAX_IMAGE_SIZE}
+BATCH_SIZE: dict[str, Any] = {"aliases": ("batch",), "high": MAX_BATCH_SIZE}
 SHARE: dict[str, Any] = {"low": 0, "high": 1}
 WORKERS = "loader processes of each rank; by default what the CPUs allow"
 SKIP_BAD = "leave out images whose label files are bad, instead of refusing the dataset"

@@ -3,16 +3,25 @@
 import dataclasses
 import math
 import os
+import re
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal, TypeVar
+
+import numpy as np
+import torch
 
 from boxwright.utils.errors import InputError, blame, suggest
 from boxwright.utils.system.text import EMPTY
 
 T = TypeVar("T")
+# What torch can compute with. An option's own limits lie within these.
+LARGEST = {int: torch.iinfo(torch.int64).max, float: torch.finfo(torch.float32).max}
+PAIRS = "KEY=VALUE"  # the metavar of an option that takes a mapping too
+# No file can hold these, in its name or as UTF-8. The surrogates left out stand for bytes of a name that is not UTF-8.
+_UNWRITABLE = re.compile(r"[\x00\ud800-\udc7f\udd00-\udfff]")
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
@@ -28,6 +37,7 @@ class About:
     bare: object = None  # the value of the flag when nothing follows it
     metavar: str | None = None
     fixed: bool = False  # part of what a run is, so that a resume cannot change it
+    home: bool = True  # in a single text, a leading ~ stands for a home folder
 
 
 def option(default: T, help: str, group: str = "", **about: Any) -> T:
@@ -52,63 +62,122 @@ def parse(kind: type, values: Mapping[str, Any], file: str | Path = "") -> dict[
     """Check and convert values from a command line, a yaml file or a call. Aliases become names."""
     known = describe(kind)
     names = {alias: name for name, (_, _, about) in known.items() for alias in (name, *about.aliases)}
+    lines = getattr(values, "lines", {})
     parsed = {}
     for key, value in values.items():
-        with blame(file, getattr(values, "lines", {}).get(key, 0)):
-            name = names.get(key.replace("-", "_"))
+        with blame(file, lines.get(key, 0)):
+            name = names.get(str(key).replace("-", "_"))
             if name is None:
-                raise InputError(f"unknown key '{key}'", suggest(key, known))
+                raise InputError(f"unknown key '{key}'", suggest(str(key), known))
             hint, _, about = known[name]
+            if about.metavar == PAIRS and isinstance(value, Mapping):
+                value = [f"{left}={_plain(right)}" for left, right in value.items()]
             parsed[name] = checked(key, value, hint, about.low, about.high)
+            if about.home and isinstance(parsed[name], str):
+                _check_home(key, parsed[name])
     return parsed
 
 
 def checked(key: str, value: Any, hint: Any, low: float = -math.inf, high: float = math.inf) -> Any:
-    """A value as the type `hint`, with every number in it from `low` to `high`."""
+    """A value as the type `hint`, with every number in it from `low` to `high`, and every text fit for a file."""
     try:
-        converted = _convert(value, hint)
+        converted = _convert(_plain(value), hint)
     except ValueError:
         raise InputError(f"{key} cannot be {value!r}", f"Give {_wanted(hint)}.") from None
-    for number in converted if isinstance(converted, tuple) else [converted]:
-        if isinstance(number, int | float) and not low <= number <= high:
-            span = f"from {low:g} to {high:g}" if high < math.inf else f"of {low:g} or more"
-            raise InputError(f"{key} cannot be {number}", f"Give a value {span}.")
+    for item in converted if isinstance(converted, tuple) else [converted]:
+        if type(item) in LARGEST:
+            _check_number(key, item, low, high)
+        elif isinstance(item, str):
+            _check_text(key, item)
     return converted
 
 
+def _check_number(key: str, number: float, low: float, high: float) -> None:
+    largest = LARGEST[type(number)]
+    lowest, highest = max(low, -largest), min(high, largest)
+    if lowest <= number <= highest:
+        return
+    if number < low and high == math.inf:
+        span = f"of {_figure(low)} or more"
+    else:
+        span = f"from {_figure(lowest)} to {_figure(highest)}"
+    raise InputError(f"{key} cannot be {number if abs(number) < 1e15 else _figure(number)}", f"Give a value {span}.")
+
+
+def _figure(number: float) -> str:
+    return f"{number:.10g}" if abs(number) < 1e10 else f"{number:.2g}"
+
+
+def _check_text(key: str, text: str) -> None:
+    if _UNWRITABLE.search(text):
+        raise InputError(f"{key} cannot be {text!r}", "Give text without NUL and without lone surrogates.")
+
+
+def _check_home(key: str, text: str) -> None:
+    if text.startswith("~") and os.path.expanduser(text) == text:
+        raise InputError(
+            f"{key} cannot be {text!r}: there is no such user's home folder",
+            "For your own, start with ~/. For a file whose name starts with ~, give its full path.",
+        )
+
+
+def _plain(value: Any) -> Any:
+    """What a Python caller gave, in the types that a yaml file would give."""
+    if isinstance(value, np.floating):
+        return float(str(value))  # a float32 of 0.01 stands for 0.01, and not for 0.00999999978
+    if isinstance(value, torch.Tensor) or getattr(value, "ndim", None) == 0:
+        return value.tolist()
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    if isinstance(value, torch.device):
+        return str(value)
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, Iterable) and not isinstance(value, str | bytes):
+        return [_plain(item) for item in value]
+    return value
+
+
 def _convert(value: Any, hint: Any) -> Any:
-    """A value, or the text of one, as the type `hint`. Raises ValueError."""
-    first, *others = alternatives(hint)
+    """A plain value, or the text of one, as the type `hint`. Raises ValueError."""
+    main_type, *others = alternatives(hint)
     if type(None) in others and value in EMPTY:
         return None
     if isinstance(value, dict) and dict[str, Any] in others:
-        return dict(value)
-    if typing.get_origin(first) is tuple:
-        items = value if isinstance(value, list | tuple) else [value]
-        return tuple(_convert(item, typing.get_args(first)[0]) for item in items)
-    if not isinstance(value, str | int | float | os.PathLike) and not hasattr(value, "__float__"):
+        return value
+    if typing.get_origin(main_type) is tuple:
+        items = value if isinstance(value, list) else [value]
+        return tuple(_convert(item, typing.get_args(main_type)[0]) for item in items)
+    if main_type is str and isinstance(value, list) and value and all(type(item) is int for item in value):
+        return ",".join(map(str, value))  # as in device=[0, 1]
+    if not isinstance(value, str) and not hasattr(value, "__float__"):
         raise ValueError(value)
-    text = str(value)
-    if typing.get_origin(first) is Literal or first is bool:
-        choices = _TRUTH if first is bool else {str(choice).lower(): choice for choice in typing.get_args(first)}
-        if text.lower() not in choices:
-            raise ValueError(value)
-        return choices[text.lower()]
-    if first is str:
+    return _from_text(str(value), main_type)
+
+
+def _from_text(text: str, kind: Any) -> Any:
+    if kind is str:
         return text
+    if kind is bool or typing.get_origin(kind) is Literal:
+        choices = _TRUTH if kind is bool else {str(choice).lower(): choice for choice in typing.get_args(kind)}
+        if text.lower() not in choices:
+            raise ValueError(text)
+        return choices[text.lower()]
     number = float(text)
-    if not math.isfinite(number) or (first is int and not number.is_integer()):
-        raise ValueError(value)
-    return int(text) if first is int and text.isdecimal() else first(number)
+    if not math.isfinite(number) or (kind is int and not number.is_integer()):
+        raise ValueError(text)
+    if kind is int and text.isdecimal():
+        return int(text)  # with more digits than a float holds
+    return kind(number)
 
 
 def _wanted(hint: Any) -> str:
-    first = alternatives(hint)[0]
-    if typing.get_origin(first) is Literal:
-        return "one of " + ", ".join(map(str, typing.get_args(first)))
-    if typing.get_origin(first) is tuple:
-        return f"{_wanted(typing.get_args(first)[0])}, or several"
-    return {int: "a whole number", float: "a number", bool: "true or false", str: "text"}[first]
+    main_type = alternatives(hint)[0]
+    if typing.get_origin(main_type) is Literal:
+        return "one of " + ", ".join(map(str, typing.get_args(main_type)))
+    if typing.get_origin(main_type) is tuple:
+        return f"{_wanted(typing.get_args(main_type)[0])}, or several"
+    return {int: "a whole number", float: "a number", bool: "true or false", str: "text"}[main_type]
 
 
 def environment(name: str, default: float) -> float:

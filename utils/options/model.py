@@ -44,7 +44,7 @@ class PredictOptions(ModelOptions):
     augment: bool = option(False, "also predict at two smaller scales, one of them flipped", "Prediction")
     save_txt: bool = option(False, "write each image's boxes as a YOLO label file", "Output")
     save_conf: bool = option(False, "add the confidence to the rows of --save-txt", "Output")
-    name: str = option("exp", "name of the output folder", "Output")
+    name: str = option("exp", "name of the output folder", "Output", home=False)
     exist_ok: bool = option(False, EXIST_OK, "Output")
 
     def __post_init__(self) -> None:

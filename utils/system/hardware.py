@@ -4,13 +4,16 @@ import ctypes
 import math
 import os
 import platform
+import random
 import shutil
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import cv2
+import numpy as np
 import torch
 
 from boxwright.utils.errors import InputError
@@ -19,6 +22,7 @@ from boxwright.utils.system import console
 _HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 _WORKER_COUNTS = (1, 2, 3, 4, 6, 8, 12, 24)  # these divide the lags at which a mosaic finds its partners
+_CUBLAS_WORKSPACE = "CUBLAS_WORKSPACE_CONFIG"
 CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -140,37 +144,77 @@ def free_memory(device: torch.device, processes: int = 1) -> int:
 def configured(
     device: torch.device, cpus: int, deterministic: bool = False, static_shapes: bool = False
 ) -> Iterator[None]:
-    """Set torch's process-wide switches for a run, and put them back afterwards."""
-    threads = torch.get_num_threads(), cv2.getNumThreads()
-    modes = torch.are_deterministic_algorithms_enabled(), torch.backends.cudnn.benchmark
-    # The count does not follow --workers: it decides the order of sums, and a resume may change the workers.
-    budget = max(cpus - default_workers(device, cpus), 1)
-    torch.set_num_threads(threads[0] if "OMP_NUM_THREADS" in os.environ else budget)
-    cv2.setNumThreads(0)
-    if device.type == "cuda":
-        torch.cuda.set_device(device)  # or leaving a stream's context would open a second one on GPU 0
-    if deterministic:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-        torch.use_deterministic_algorithms(True)
-    torch.backends.cudnn.benchmark = static_shapes and not deterministic
-    try:
-        with _freed_memory_kept(device.type == "cpu" and platform.libc_ver()[0] == "glibc"):
-            yield
-    finally:
-        torch.set_num_threads(threads[0])
-        cv2.setNumThreads(threads[1])
+    """Set torch's process-wide switches for a run. Afterwards they and the random generators are as they were."""
+    with ExitStack() as stack:
+        stack.enter_context(generators_kept(device))
+        stack.enter_context(_threads_limited(device, cpus))
+        if device.type == "cuda":
+            # Current, or leaving a stream's context would open a second one on GPU 0.
+            stack.enter_context(torch.cuda.device(device))
         if deterministic:
-            torch.use_deterministic_algorithms(modes[0])
-        torch.backends.cudnn.benchmark = modes[1]
+            stack.enter_context(_deterministic())
+        stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
+        torch.backends.cudnn.benchmark = static_shapes and not deterministic
+        if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
+            stack.enter_context(_freed_memory_kept())
+        yield
 
 
 @contextmanager
-def _freed_memory_kept(wanted: bool) -> Iterator[None]:
-    """glibc hands large blocks back to the kernel, so every step would fault its activations in anew, page by page."""
-    if not wanted:
+def generators_kept(device: torch.device | None = None) -> Iterator[None]:
+    """Leave the caller's process-wide random generators as they were, and its current GPU.
+
+    A GPU's generators are kept if `device` is one, or if the caller has used one. Otherwise CUDA is not started.
+    """
+    device_type = device.type if device else "cpu"
+    with ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state(legacy=False))  # noqa: NPY002
+        stack.callback(torch.set_rng_state, torch.get_rng_state())
+        if torch.cuda.is_initialized() or device_type == "cuda":
+            stack.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
+            stack.enter_context(torch.cuda.device(torch.cuda.current_device()))
+        if device_type == "mps":
+            stack.callback(torch.mps.set_rng_state, torch.mps.get_rng_state())
         yield
-        return
+
+
+@contextmanager
+def _threads_limited(device: torch.device, cpus: int) -> Iterator[None]:
+    torch_threads, opencv_threads = torch.get_num_threads(), cv2.getNumThreads()
+    # The count does not follow --workers: it decides the order of sums, and a resume may change the workers.
+    budget = max(cpus - default_workers(device, cpus), 1)
+    torch.set_num_threads(torch_threads if "OMP_NUM_THREADS" in os.environ else budget)
+    cv2.setNumThreads(0)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(torch_threads)
+        cv2.setNumThreads(opencv_threads)
+
+
+@contextmanager
+def _deterministic() -> Iterator[None]:
+    switches: Any = torch.utils.deterministic
+    was_on = torch.are_deterministic_algorithms_enabled()
+    only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
+    filled = switches.fill_uninitialized_memory
+    had_workspace = _CUBLAS_WORKSPACE in os.environ
+    os.environ.setdefault(_CUBLAS_WORKSPACE, ":4096:8")
+    switches.fill_uninitialized_memory = False  # which costs time, and changes no result
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(was_on, warn_only=only_warned)
+        switches.fill_uninitialized_memory = filled
+        if not had_workspace:
+            os.environ.pop(_CUBLAS_WORKSPACE, None)
+
+
+@contextmanager
+def _freed_memory_kept() -> Iterator[None]:
+    """glibc hands large blocks back to the kernel, so every step would fault its activations in anew, page by page."""
     libc = ctypes.CDLL(None)
     libc.mallopt(_M_MMAP_MAX, 0)
     libc.mallopt(_M_TRIM_THRESHOLD, -1)

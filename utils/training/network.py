@@ -97,6 +97,7 @@ class Network:
 
         def reduce(group: Any, bucket: distributed.GradBucket) -> Future[Tensor]:  # type: ignore[name-defined]
             self._own_bucket_sums.append(bucket.buffer().sum())
+            world.collectives += 1
             work = distributed.all_reduce(bucket.buffer(), group=group, async_op=True)
             summed: Future[list[Tensor]] = work.get_future()
             return summed.then(lambda done: done.value()[0])

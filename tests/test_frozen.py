@@ -1,0 +1,185 @@
+"""Nothing waits for ever, or in silence: frozen ranks, frozen commands on a search, and a search's full disk."""
+
+import json
+import os
+import signal
+import time
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, finish, kill_tree, rows, start, start_ranks, status_of, torchrun, wait_for
+from layouts import put
+
+from boxwright import train
+from boxwright.utils.errors import Failure
+from boxwright.utils.evolution import history
+from boxwright.utils.system import files, processes
+
+RUN, SEARCH = Path("runs/train/exp"), Path("runs/evolve/exp")
+SHORT = {"BOXWRIGHT_RANK_TIMEOUT": "4"}
+HEAD = f"import json, os, pathlib, signal, sys, time\nsys.path.insert(0, {str(ROOT)!r})\n"
+# Ranks that only talk. RANK_<n> says what that rank does, and when.
+RANKS = """
+from boxwright.utils.errors import Failure
+from boxwright.utils.system import dist, watchdog
+
+watchdog.GRACE_SECONDS = 1
+rank = os.environ["RANK"]
+plan = os.environ.get(f"RANK_{rank}")
+pathlib.Path(f"ready{rank}").touch()
+while len(list(pathlib.Path().glob("ready?"))) < int(os.environ["WORLD_SIZE"]):
+    time.sleep(0.02)
+
+def at(stage):
+    if plan == f"freeze {stage}":
+        os.kill(os.getpid(), signal.SIGSTOP)
+    if plan == f"work {stage}":
+        pathlib.Path("working").touch()
+        time.sleep(6)
+
+def record(failure):
+    pathlib.Path(f"saw{rank}").write_text(json.dumps([str(failure), world.is_first_survivor]))
+
+at("before joining")
+try:
+    with dist.join() as world:
+        world.on_failure.append(record)
+        world.barrier()
+        at("before a sum")
+        world.connect(dist.torch.device("cpu"))
+        world.sum(dist.torch.ones(3))
+except Failure as failure:
+    sys.exit(failure.status)
+"""
+
+
+def script(text):
+    return put("script.py", HEAD + text).absolute()
+
+
+@pytest.fixture
+def started():
+    """Ends the processes that are added to it, frozen or not."""
+    processes = []
+    yield processes
+    for process in processes:
+        if process.poll() is None:
+            kill_tree(process.pid)
+
+
+@pytest.mark.parametrize("stage", ["before joining", "before a sum"])
+@pytest.mark.parametrize("frozen", [0, 2])
+def test_the_others_name_a_frozen_rank_and_end(started, frozen, stage):
+    started += start_ranks(3, script(RANKS), SHORT | {f"RANK_{frozen}": f"freeze {stage}"})
+    survivors = [rank for rank in range(3) if rank != frozen]
+    outputs = [finish(started[rank], 1) for rank in survivors]
+    assert all(output.count(f"Error: no sign of life from rank {frozen} ") == 1 for output in outputs), outputs
+    assert f"waiting for a sign of life from rank {frozen}" in outputs[0]
+    if stage == "before a sum":
+        seen = [json.loads(Path(f"saw{rank}").read_text()) for rank in survivors]
+        assert [is_first for _, is_first in seen] == [True, False]
+        assert all(f"rank {frozen} " in message for message, _ in seen)
+
+
+def test_long_work_is_waited_for_aloud_and_suspending_the_whole_job_is_harmless(started):
+    started += start_ranks(2, script(RANKS), SHORT | {"RANK_0": "work before a sum"})
+    assert "waiting for rank 0 on" in [finish(process) for process in started][1]
+
+    for path in [*Path().glob("ready?"), Path("working")]:
+        path.unlink()
+    started[:] = start_ranks(2, script(RANKS), SHORT | {"RANK_0": "work before a sum"})
+    wait_for(Path("working").exists)
+    for number, seconds in ((signal.SIGSTOP, 5), (signal.SIGCONT, 0)):
+        for process in started:
+            process.send_signal(number)
+        time.sleep(seconds)
+    assert not any("Error" in finish(process) for process in started)
+
+
+FREEZER = """
+import os, signal
+
+def augment(image, boxes, classes, rng):
+    if os.environ["RANK"] == "{}" and os.path.exists("runs/train/exp/results.csv"):
+        os.kill(os.getpid(), signal.SIGSTOP)
+    return image, boxes, classes
+"""
+
+
+def test_under_torchrun_a_rank_that_freezes_in_training_leaves_a_true_status(started, tiny):
+    plugin = put("freezer.py", FREEZER.format(1))
+    environment = {"BOXWRIGHT_RANK_TIMEOUT": "8", "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "1"}
+    started.append(start(launcher=torchrun(2), env=environment, **tiny | {"epochs": 50}, plugin=plugin, workers=0))
+    wait_for(lambda: status_of(RUN).get("state") == "failed")
+    assert "no sign of life from rank 1 on" in status_of(RUN)["reason"] and status_of(RUN)["epoch"] >= 1
+
+
+HOLD = """
+import os, pathlib, time
+
+def on_epoch(row, folder):
+    pathlib.Path("paused").touch()
+    while os.environ.get("HOLD"):
+        time.sleep(0.1)
+"""
+
+
+def test_a_search_whose_rank_0_freezes_gets_its_status_from_rank_1(started, tiny):
+    started += start_ranks(2, env=SHORT | {"HOLD": "1"}, **tiny, evolve=2, plugin=put("hold.py", HOLD))
+    wait_for(lambda: Path("paused").exists() and status_of(SEARCH))
+    started[0].send_signal(signal.SIGSTOP)
+    finish(started[1], 1)
+    assert status_of(SEARCH)["state"] == "failed" and "from rank 0" in status_of(SEARCH)["reason"]
+
+
+def test_a_search_gives_up_on_the_trial_of_a_frozen_command(started, tiny, monkeypatch, capsys):
+    options = tiny | {"evolve": 1, "exist_ok": True, "plugin": put("hold.py", HOLD)}
+    started.append(start(env={"HOLD": "1"}, **options))
+    wait_for(Path("paused").exists)
+    with history.History(SEARCH).locked(processes.Stop()):
+        started[0].send_signal(signal.SIGSTOP)
+    monkeypatch.setenv("BOXWRIGHT_RANK_TIMEOUT", "1")
+    with pytest.raises(Failure, match="from the command that runs trial 0"):
+        train.run(**options)
+    assert "other ranks or commands are running: trial 0" in capsys.readouterr().out
+
+
+def test_the_wait_for_the_historys_lock_is_announced_and_ends(monkeypatch, capsys):
+    monkeypatch.setenv("BOXWRIGHT_RANK_TIMEOUT", "1")
+    monkeypatch.setattr(history, "EXTRA_SECONDS", 0)
+    with (
+        files.locked(Path(history.LOCK)),
+        pytest.raises(Failure, match="has held this lock for 1 s"),
+        history.History(Path()).locked(processes.Stop()),
+    ):
+        pass
+    assert "waiting for another command" in capsys.readouterr().out
+
+
+# From the second trial's first epoch on, no process can make a file. Those that exist can be written.
+FULL_DISK = """
+import errno
+from boxwright import train
+
+plain_open = pathlib.Path.open
+
+def open_on_full_disk(path, mode="r", *arguments, **keywords):
+    if "w" in mode and "runs" in path.parts and os.path.exists("runs/evolve/exp/.trials/1-0/dataset.json"):
+        pathlib.Path("full").touch()
+    if "w" in mode and "runs" in path.parts and os.path.exists("full"):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(path))
+    return plain_open(path, mode, *arguments, **keywords)
+
+pathlib.Path.open = open_on_full_disk
+if __name__ == "__main__":
+    train.main()
+"""
+
+
+def test_a_full_disk_stops_a_search_with_a_true_status_and_costs_no_trial(tiny):
+    output = finish(start(script(FULL_DISK), **tiny, evolve=2), 1)
+    status = status_of(SEARCH)
+    assert (status["state"], status["trials"]) == ("failed", 1)
+    assert os.strerror(28) in output and os.strerror(28) in status["reason"]
+    finish(start(resume=SEARCH))
+    assert [row["status"] for row in rows(SEARCH / "evolve.csv")] == ["finished"] * 2
