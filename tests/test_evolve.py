@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from helpers import (
     HEADS,
+    ROOT,
     SAMPLES,
     command,
     descendants,
@@ -37,6 +38,18 @@ from boxwright.utils.run.hyps import load_hyp
 from boxwright.utils.training.recipe import Recipe
 
 SEARCH = Path("runs/evolve/exp")
+BUGGY = f"""
+import sys
+sys.path.insert(0, {str(ROOT)!r})
+from boxwright import train
+
+def fit(*arguments):
+    raise ValueError("an injected bug")
+
+train.fit = fit
+if __name__ == "__main__":
+    train.main()
+"""
 # A plugin under which no trial gets past its first epoch until both workers, told apart by WHO or RANK, run one.
 MEETING = """
 import os, pathlib, time
@@ -160,12 +173,24 @@ def test_nodes_without_a_shared_folder_are_refused(tiny):
 
 
 def test_first_trials_that_fail_alike_stop_the_search_and_are_run_again(tiny):
-    output = finish(start("faults.py", env=fault(kind="trials", by_seed={"all": "raise"}), **tiny, evolve=4), None)
+    output = finish(start(put("buggy.py", BUGGY).absolute(), **tiny, evolve=4), None)
     assert "3 trials in a row ended as 'failed'" in output and "ValueError: an injected bug" in output
     command(resume=SEARCH, time=0)
     assert status_of(SEARCH) == {"state": "stopped", "trials": 0, "reason": "--time has run out"}
     command(resume=SEARCH)
     assert [row["status"] for row in check_trials(4)] == ["finished"] * 4
+
+
+def test_a_history_of_the_first_release_resumes(tiny):
+    """The sample's lines, with the paths and fingerprints of a search on this machine."""
+    train.run(**tiny, evolve=2, time=0)
+    here = json.loads((SEARCH / "history.jsonl").read_text().splitlines()[0])
+    first, *rest = (SAMPLES / "format1" / "search" / "history.jsonl").read_text().splitlines(keepends=True)
+    header = json.loads(first) | {"dataset": here["dataset"], "model": here["model"]}
+    header["options"] |= {"data": tiny["data"], "cfg": tiny["cfg"]}
+    put(SEARCH / "history.jsonl", json.dumps(header) + "\n" + "".join(rest))
+    command(resume=SEARCH, evolve=3)
+    assert [row["status"] for row in check_trials(3)] == ["finished"] * 3
 
 
 def genes(head="anchor_free", classes=3, hyp=None, **options):

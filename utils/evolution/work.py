@@ -244,7 +244,7 @@ class Search:
 
     def _conclude(self, stop_reason: int) -> None:
         """Write the final files, and say what to do next."""
-        plugin = f" --plugin {console.quote(Path(self.config.plugin))}" if self.config.plugin else ""
+        plugin = f" --plugin {console.quote(self.config.plugin)}" if self.config.plugin else ""
         advice = f"Go on with: {console.command('train')} --resume {console.quote(self.folder)}{plugin}"
         is_done = stop_reason == 0
         if not is_done and stop_reason != processes.OUT_OF_TIME:

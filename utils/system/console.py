@@ -105,7 +105,7 @@ def command(name: str, module: bool = False) -> str:
     return f"-m boxwright.{name}" if module else f"boxwright-{name}"
 
 
-def quote(path: Path) -> str:
+def quote(path: str | Path) -> str:
     """A path as part of a command that the user may paste."""
     return subprocess.list2cmdline([path]) if os.name == "nt" else shlex.quote(str(path))
 
