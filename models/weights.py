@@ -47,12 +47,12 @@ def read_weights(name: str, cfg: str = "", plugin: Plugin = NO_PLUGIN) -> Detect
     """A trained model from our checkpoint, a YOLOv5 or Ultralytics one, or whole Darknet weights."""
     if cfg and not is_darknet(name):
         raise InputError("--cfg goes with Darknet weights only: other files hold their architecture", "Drop it.")
-    return _read(name, cfg, plugin, partial=False)[0]
+    return _read(name, cfg, plugin, for_training=False)[0]
 
 
 def read_for_transfer(name: str, cfg: str, plugin: Plugin) -> tuple[Detector, dict[str, Tensor]]:
     """A model to start from and the part of its state that the file holds, which is less than all for a backbone."""
-    return _read(name, cfg, plugin, partial=True)
+    return _read(name, cfg, plugin, for_training=True)
 
 
 def restore(checkpoint: dict[str, Any], plugin: Plugin = NO_PLUGIN) -> Detector:
@@ -64,7 +64,7 @@ def restore(checkpoint: dict[str, Any], plugin: Plugin = NO_PLUGIN) -> Detector:
     return model
 
 
-def _read(name: str, cfg: str, plugin: Plugin, partial: bool) -> tuple[Detector, dict[str, Tensor]]:
+def _read(name: str, cfg: str, plugin: Plugin, for_training: bool) -> tuple[Detector, dict[str, Tensor]]:
     path = find_weights(name)
     if path.suffix == ".onnx":
         raise InputError(
@@ -72,13 +72,13 @@ def _read(name: str, cfg: str, plugin: Plugin, partial: bool) -> tuple[Detector,
         )
     with _understanding(path):
         if is_darknet(name):
-            return darknet.read_weights(path, cfg, partial)
+            return darknet.read_weights(path, cfg, partial=for_training)
         checkpoint = pickles.unpickle(path)
         if "format" in checkpoint and "architecture" in checkpoint:
             files.check_format(checkpoint["format"], FORMAT)
             model = restore(checkpoint, plugin)
         else:
-            model = peer_checkpoint.convert(checkpoint, path)
+            model = peer_checkpoint.convert(checkpoint, path, for_training)
         if not all(tensor.isfinite().all() for tensor in model.state_dict().values()):
             raise InputError(
                 "its weights are not finite: the run that wrote it had diverged", "Use an earlier checkpoint."

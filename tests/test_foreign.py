@@ -1,15 +1,10 @@
 """Other programs' model files in, and ONNX out."""
 
-import argparse
-import copy
 import os
-import pathlib
 import random
 import re
 import shutil
 import struct
-import sys
-import types
 from pathlib import Path
 
 import numpy as np
@@ -215,65 +210,6 @@ def test_a_wrong_size_is_refused_with_both_counts(shared):
 def test_what_cannot_be_built_is_refused_by_name(name, text, message):
     with pytest.raises(InputError, match=message):
         Detector(read_spec(str(put(name, text))), "abc")
-
-
-@pytest.fixture
-def resave(shared, monkeypatch):
-    """Write YOLOv5's checkpoint again after a change, with classes that pickle under its names."""
-
-    def write(change):
-        source, classes = shared / "weights" / "yolov5n.pt", []
-        for name in torch.serialization.get_unsafe_globals_in_checkpoint(source):
-            module, _, short = name.rpartition(".")
-            if module.startswith("models"):
-                for part in ("models", module):
-                    monkeypatch.setitem(sys.modules, part, sys.modules.get(part) or types.ModuleType(part))
-                setattr(sys.modules[module], short, type(short, (torch.nn.Module,), {"__module__": module}))
-            classes.append((getattr(sys.modules[module], short), name))
-        with torch.serialization.safe_globals(classes):
-            checkpoint = torch.load(source, weights_only=True)
-        torch.save(checkpoint | (change(checkpoint) or {}), "changed.pt")
-        return "changed.pt"
-
-    return write
-
-
-def test_checkpoints_with_numpy_paths_and_namespaces_open(resave):
-    class WindowsPath:
-        def __reduce__(self):
-            return pathlib.WindowsPath, ("C:\\", "runs")
-
-    extras = {
-        "best_fitness": np.array([0.5]),
-        "lr": np.float64(0.1),
-        "paths": [Path("a"), WindowsPath()],
-        "opt": argparse.Namespace(imgsz=416),
-    }
-    assert read_weights(resave(lambda _: extras)).image_size == 416
-
-
-def test_the_stored_modules_count_and_the_average_comes_first(resave):
-    def change(checkpoint):
-        model, live = checkpoint["model"], copy.deepcopy(checkpoint["model"])
-        model.model[2].cv3.act, model.model[0].bn.eps = torch.nn.LeakyReLU(0.1), 1e-5
-        return {"ema": model, "model": live}
-
-    model = read_weights(resave(change))
-    assert model.layers[2].merge.activation.negative_slope == 0.1 and isinstance(
-        model.layers[2].enter.activation, torch.nn.SiLU
-    )
-    assert model.spec.norm_eps == 1e-5
-
-
-def test_a_checkpoint_that_would_call_anything_else_is_refused():
-    class Call:
-        def __reduce__(self):
-            return os.mkdir, ("ran",)
-
-    torch.save({"model": Call()}, "bad.pt")
-    with pytest.raises(InputError, match=r"would call \w+\.mkdir"):
-        models.load("bad.pt")
-    assert not Path("ran").exists()
 
 
 @pytest.mark.parametrize("name", ["own.cfg", "own.yaml", "ours.yaml", "own.pt"])

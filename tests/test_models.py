@@ -2,6 +2,7 @@
 
 import math
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -179,3 +180,17 @@ def test_a_yaml_may_keep_the_other_released_heads_keys_but_no_unknown_one():
     Path("own.yaml").write_text(text.replace("anchor_free,", "anchor_free, seperable: true,"))
     with pytest.raises(InputError, match=r"own\.yaml:8: unknown key 'seperable'\. Did you mean 'separable'"):
         read_spec("own.yaml")
+
+
+@pytest.mark.parametrize(("height", "expected"), [(0.4, 0.4), (0.001, 0.01)])
+def test_anchors_that_are_fitted_to_lines_are_thinner_than_a_pixel(height, expected):
+    boxes = np.tile([0, 0, 32, height], (50, 1))
+    split = SimpleNamespace(sample_boxes=lambda _: (boxes, np.full((50, 2), 64)))
+    model = Detector(read_spec(HEADS[1]), "abc", 64)
+    fitted = model.spec.with_head(model.head.fitted_spec(split, 64, Hyp(), None))
+    assert Detector(fitted, "abc").head.anchors[0].tolist() == pytest.approx([32, expected])
+
+
+def test_written_anchors_may_be_thinner_than_a_pixel():
+    Path("own.yaml").write_text(Path(HEADS[1]).read_text().replace("12, 12", "0.3, 12"))
+    assert read_spec("own.yaml").head.anchors[0] == (0.3, 12, 18, 18)

@@ -22,6 +22,7 @@ from boxwright.utils.options.common import MAX_IMAGE_SIZE
 from boxwright.utils.options.fields import checked
 from boxwright.utils.system import console
 from boxwright.utils.system.files import PACKAGE
+from boxwright.utils.system.signatures import what_it_is
 from boxwright.utils.system.text import MAX_YAML_BYTES, read_lines
 
 NORM_EPS = 1e-5
@@ -128,6 +129,7 @@ def tell_unused(cfg: str, class_count: int) -> None:
 
 def read_weights(path: Path, cfg: str, partial: bool) -> tuple[Detector, dict[str, Tensor]]:
     """A model and the state that the file holds. With `partial`, it may end after any layer."""
+    _refuse_other_formats(path, "Darknet weights")
     cfg_path = Path(cfg).expanduser() if cfg else path.with_suffix(".cfg")
     if cfg_path.suffix != ".cfg" or not (cfg or cfg_path.exists()):
         raise InputError("Darknet weights do not hold their architecture", "Give their .cfg file as --cfg.")
@@ -161,6 +163,12 @@ def read_weights(path: Path, cfg: str, partial: bool) -> tuple[Detector, dict[st
     return model, {key: state[key] for key in keys}
 
 
+def _refuse_other_formats(path: Path, expected: str) -> None:
+    kind = what_it_is(path) if path.is_file() else ""
+    if kind:
+        raise InputError(f"not {expected}: it is {kind}", "Fetch the file itself, or give it its right suffix.")
+
+
 def _keys(model: Detector, config: Config, number: int) -> list[str]:
     """A layer's tensors in the order of the file."""
     if number in config.output_layers:
@@ -184,6 +192,7 @@ def _names(cfg: Path, count: int) -> tuple[str, ...]:
 
 
 def _sections(path: Path) -> list[Section]:
+    _refuse_other_formats(path, "a Darknet cfg")
     sections: list[Section] = []
     for number, whole in read_lines(path, MAX_YAML_BYTES):
         line = re.split("[#;]", whole)[0].strip().lower()

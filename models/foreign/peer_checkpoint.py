@@ -20,6 +20,9 @@ from boxwright.utils.data.sources.record import MAX_CLASSES
 from boxwright.utils.errors import InputError
 from boxwright.utils.options.common import MAX_IMAGE_SIZE
 from boxwright.utils.options.fields import checked
+from boxwright.utils.system import console
+
+_LUMA = (0.299, 0.587, 0.114)  # the shares of red, green and blue in grey, as OpenCV takes them
 
 # For each of our modules, what they call its children. A child that is not listed has the same name.
 _CHILDREN: dict[type, dict[str, str]] = {
@@ -53,14 +56,13 @@ class _Pair(NamedTuple):
 
     path: str  # within its layer
     ours: nn.Module
-    theirs: Any
+    theirs: Any  # None for a BatchNorm that fusing has removed
 
 
-def convert(checkpoint: dict[str, Any], path: Path) -> Detector:
+def convert(checkpoint: dict[str, Any], path: Path, for_training: bool) -> Detector:
     """Their yaml gives the wiring. Activations, eps and the head differ between releases, so their modules decide."""
     stored = _stored_model(checkpoint)
     *stored_layers, stored_head = stored._modules["model"]._modules.values()
-    peer_yaml.refuse_other_task(type(stored_head).__name__)
     spec = peer_yaml.read(stored.yaml, path.stem)
     spec = spec.with_head(_head_spec(spec.head, stored_head, stored.stride))
     names = _class_names(stored, stored_head.nc)
@@ -68,10 +70,17 @@ def convert(checkpoint: dict[str, Any], path: Path) -> Detector:
     draft = Detector(spec, names)
     layers = [list(_pairs(ours, theirs)) for ours, theirs in zip(draft.layers, stored_layers, strict=True)]
     pairs = [pair for layer in layers for pair in layer] + list(_pairs(draft.head, stored_head))
-    for pair in pairs:
-        _copy_tensors(pair)
+    norms = [pair.theirs for pair in pairs if isinstance(pair.ours, nn.BatchNorm2d)]
+    eps = next((float(norm.eps) for norm in norms if norm is not None), spec.norm_eps)
+    _accept_rgb(pairs, path)
+    _copy_weights(pairs, eps)
+    if for_training and None in norms:
+        console.warn(
+            f"{path} was saved after fusing and has lost BatchNorm's statistics, so training from it starts badly. "
+            "Use the unfused checkpoint if you have it."
+        )
 
-    spec = dataclasses.replace(_with_stored_activations(spec, layers), norm_eps=_norm_eps(pairs))
+    spec = dataclasses.replace(_with_stored_activations(spec, layers), norm_eps=eps)
     model = Detector(spec, names, _image_size(checkpoint, draft.stride))
     model.load_state_dict(draft.state_dict())
     return model
@@ -79,10 +88,19 @@ def convert(checkpoint: dict[str, Any], path: Path) -> Detector:
 
 def _stored_model(checkpoint: dict[str, Any]) -> Any:
     stored = checkpoint.get("ema") or checkpoint.get("model")
+    remedy = "Give the .pt that the trainer wrote, such as best.pt."
     if not isinstance(stored, StandIn):
-        remedy = "Give the .pt that the trainer wrote, such as best.pt."
-        raise InputError("it holds no model, at most its bare tensors", remedy)
+        if _is_state_dict(checkpoint) or any(map(_is_state_dict, checkpoint.values())):
+            raise InputError("it is a bare state dict: tensors without the architecture that they belong to", remedy)
+        raise InputError("it is a PyTorch file that holds no model", remedy)
+    if not hasattr(stored, "yaml"):
+        cause = f"it holds a module of the class {type(stored).__name__}, which is no YOLO detector"
+        raise InputError(cause, remedy)
     return stored
+
+
+def _is_state_dict(content: Any) -> bool:
+    return isinstance(content, dict) and bool(content) and all(isinstance(value, Tensor) for value in content.values())
 
 
 def _class_names(stored: Any, count: int) -> list[str]:
@@ -117,11 +135,42 @@ def _pairs(ours: nn.Module, theirs: Any, path: str = "") -> Iterator[_Pair]:
         if isinstance(ours, kind):
             their_names |= names
     for name, child in ours.named_children():
-        yield from _pairs(child, theirs._modules[their_names.get(name, name)], f"{path}.{name}".lstrip("."))
+        their_name = their_names.get(name, name)
+        is_foldable = isinstance(ours, conv.Conv) and child is ours.norm
+        counterpart = theirs._modules.get(their_name) if is_foldable else theirs._modules[their_name]
+        yield from _pairs(child, counterpart, f"{path}.{name}".lstrip("."))
+
+
+def _accept_rgb(pairs: Sequence[_Pair], path: Path) -> None:
+    """Widen the stored first kernel of a model for grey images, so that it sees the grey of an RGB image."""
+    ours, theirs = next((pair.ours, pair.theirs) for pair in pairs if isinstance(pair.ours, nn.Conv2d))
+    kernel = theirs._parameters["weight"].detach().float()
+    channels = 3 * kernel.shape[1] / ours.weight.shape[1]  # Focus has four inputs for each of the image's channels
+    if channels == 1:
+        console.notice(f"{path} is a model for 1-channel images. It sees each image in grey.")
+        theirs._parameters["weight"] = (kernel[:, :, None] * torch.tensor(_LUMA).view(3, 1, 1)).flatten(1, 2)
+    elif channels != 3:
+        raise InputError(f"it is a model for {channels:g}-channel images", "Use one for RGB or grey images.")
 
 
 @torch.no_grad()
-def _copy_tensors(pair: _Pair) -> None:
+def _copy_weights(pairs: Sequence[_Pair], eps: float) -> None:
+    for pair in pairs:
+        if pair.theirs is not None:
+            _copy_own_tensors(pair)
+    # Our convolutions have no bias before a BatchNorm, so a stored one moves into that.
+    for _, ours, theirs in pairs:
+        if isinstance(ours, conv.Conv) and isinstance(ours.norm, nn.BatchNorm2d):
+            assert ours.norm.running_mean is not None and ours.norm.running_var is not None
+            bias = theirs._modules["conv"]._parameters.get("bias")
+            if theirs._modules.get("bn") is None:  # fused: the BatchNorm is to add the bias and do nothing else
+                ours.norm.running_var.fill_(1 - eps)
+                ours.norm.bias.copy_(bias)
+            elif bias is not None:
+                ours.norm.running_mean.sub_(bias)
+
+
+def _copy_own_tensors(pair: _Pair) -> None:
     """The module's own tensors, without those of its children."""
     stored = pair.theirs._parameters | pair.theirs._buffers
     for key, tensor in [*pair.ours.named_parameters(recurse=False), *pair.ours.named_buffers(recurse=False)]:
@@ -150,10 +199,6 @@ def _with_stored_activations(spec: ModelSpec, layers: Sequence[Sequence[_Pair]])
 
 def _activation_name(stored: Any) -> str:
     return f"{type(stored).__name__.lower()} {getattr(stored, 'negative_slope', '')}".strip()
-
-
-def _norm_eps(pairs: Sequence[_Pair]) -> float:
-    return next(float(pair.theirs.eps) for pair in pairs if isinstance(pair.ours, nn.BatchNorm2d))
 
 
 def _image_size(checkpoint: dict[str, Any], stride: int) -> int:

@@ -1,7 +1,8 @@
 """YOLOv5's and Ultralytics' model yaml: rows of source, repeats, block and arguments."""
 
+import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from boxwright.models.heads.anchor import AnchorSpec
@@ -33,14 +34,24 @@ BLOCKS = {
     "nn.MaxPool2d": ("max_pool", "kernel stride padding"),
     "nn.ZeroPad2d": ("pad", "sides"),
 }
-_OTHER_TASKS = {"Segment": "segmentation", "Pose": "pose", "OBB": "oriented-box", "Classify": "classification"}
+# What a model is, by a pattern in the name of its class or of its head's.
+_OTHER_KINDS = {
+    "YOLOE[A-Z]": "a YOLOE open-vocabulary model",
+    "World": "a YOLO-World open-vocabulary model",
+    "RTDETR": "an RT-DETR model",
+    "YoloNAS": "a YOLO-NAS model",
+    "(Semantic)?Segment": "a segmentation model",
+    "Pose": "a pose model",
+    "OBB": "an oriented-box model",
+    "Classif": "a classification model",
+}
 
 
 def read(content: Mapping[str, Any], name: str, letter: str = "", plugin: Plugin = NO_PLUGIN) -> ModelSpec:
     """A spec from a yaml file's text, or from the typed copy in a checkpoint."""
     scale, letter = _scale(content, str(content.get("scale") or letter))
     *rows, (head_row, head_line) = _with_lines(content["backbone"]) + _with_lines(content["head"])
-    refuse_other_task(str(head_row[2]))
+    refuse_other_kinds([str(head_row[2])])
     layers = []
     for number, (row, line) in enumerate(rows):
         with blame("", line):
@@ -50,13 +61,12 @@ def read(content: Mapping[str, Any], name: str, letter: str = "", plugin: Plugin
     return ModelSpec(name, tuple(layers), head, _activation(content.get("activation") or "nn.SiLU()"))
 
 
-def refuse_other_task(head: str) -> None:
-    for word, task in _OTHER_TASKS.items():
-        if head.startswith(word):
-            raise InputError(
-                f"this is a {task} model ({head}), and Boxwright trains detectors only",
-                "Use the detection model of its family.",
-            )
+def refuse_other_kinds(class_names: Iterable[str]) -> None:
+    """Refuse a model that is no plain YOLO detector, if one of these classes shows that."""
+    for (pattern, kind), name in itertools.product(_OTHER_KINDS.items(), class_names):
+        if re.match(pattern, name):
+            cause = f"this is {kind} ({name}), and Boxwright runs plain YOLO detectors only"
+            raise InputError(cause, "Use a detection model of a family that docs/models.md lists.")
 
 
 def _with_lines(rows: Any) -> list[tuple[Any, int]]:

@@ -6,6 +6,7 @@ unpickler, with an inert stand-in for each of their classes.
 
 import re
 import warnings
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +15,19 @@ import torch
 from boxwright.models.foreign import peer_yaml
 from boxwright.utils.errors import InputError
 from boxwright.utils.system import console
+from boxwright.utils.system.signatures import what_it_is
+from boxwright.utils.training import checkpoint
 
 _HARMLESS = re.compile(
-    r"(models|utils|ultralytics|yolov5|torch\.nn\.modules)(\.[a-z_0-9]+)*\.([A-Z]\w*|v\d+\w+Loss)"
+    r"(models|utils|ultralytics|yolov5|torch\.nn\.modules)(\.[a-z_0-9]+)*\.([A-Z]|v\d+[A-Z])\w*"
     r"|numpy(\._?core\.multiarray)?\.(scalar|_reconstruct|ndarray|dtype)|numpy\.dtypes\.\w+"
     r"|pathlib(\._local)?\.\w*Path|argparse\.Namespace|types\.SimpleNamespace|builtins\.range|torch\.torch_version\.TorchVersion"
     r"|dill\._dill\._load_type"
+    r"|builtins\.getattr"  # a fused model stores each of its replaced methods as a call of this
 )
+_BEFORE_ZIP = b"\x80\x02\x8a\x0a"  # how torch's files began until its release 1.6
+# Members of the zip that show another use of torch's format.
+_OTHER_ARCHIVES = {"constants.pkl": "a TorchScript export", "archive_format": "a torch.export archive"}
 
 
 class StandIn:
@@ -37,8 +44,7 @@ class StandIn:
 def _stand_ins(names: list[str]) -> list[Any]:
     """Something inert for each name that a pickle calls, if all of them are known."""
     classes = [name.rpartition(".")[2] for name in names]
-    for name in classes:
-        peer_yaml.refuse_other_task(name)
+    peer_yaml.refuse_other_kinds(classes)
     unknown = [name for name in names if not _HARMLESS.fullmatch(name)]
     if unknown:
         cause = f"opening it would call {console.listing(unknown)}, which is never done"
@@ -47,15 +53,40 @@ def _stand_ins(names: list[str]) -> list[Any]:
     return [(lambda _: StandIn) if name == "_load_type" else type(name, (StandIn,), {}) for name in classes]
 
 
+def _refuse_other_formats(path: Path) -> None:
+    """Name what a file is, if it is not the zip that `torch.save` writes."""
+    remedy = "Give the .pt that the trainer wrote, such as best.pt."
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            members = {name.rpartition("/")[2] for name in archive.namelist()}
+        for member, kind in _OTHER_ARCHIVES.items():
+            if member in members:
+                raise InputError(f"it is {kind}, not a checkpoint", remedy)
+        if "data.pkl" not in members:
+            raise InputError("it is a zip archive, not a checkpoint", f"Unpack it if it holds one. {remedy}")
+        return
+    kind = what_it_is(path)
+    if kind == "a PyTorch file":
+        raise InputError("it is a PyTorch file that is not whole: its end is missing", "Fetch or copy it again.")
+    if kind:
+        raise InputError(f"not a checkpoint: it is {kind}", remedy)
+    with path.open("rb") as file:
+        if file.read(len(_BEFORE_ZIP)) == _BEFORE_ZIP:
+            cause = "it is in the format of PyTorch before 1.6, which cannot be checked before it is opened"
+            raise InputError(cause, "Load it and save it again with a later PyTorch.")
+
+
 def unpickle(path: Path) -> dict[str, Any]:
     """The dictionary in a `.pt` file, ours or theirs."""
     try:
+        checkpoint.verify(path)
+        _refuse_other_formats(path)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             names = sorted(torch.serialization.get_unsafe_globals_in_checkpoint(path))
             with torch.serialization.safe_globals([StandIn, *zip(_stand_ins(names), names, strict=True)]):
                 content = torch.load(path, "cpu", weights_only=True)
-    except (InputError, MemoryError):
+    except (InputError, MemoryError, PermissionError):
         raise
     except Exception:  # a damaged pickle or zip raises nearly anything
         raise InputError("not a PyTorch checkpoint that is whole and safe to open", "Fetch or copy it again.") from None

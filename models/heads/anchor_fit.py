@@ -13,13 +13,14 @@ _SAMPLE = 5000
 _K_MEANS_ROUNDS = 30
 _MUTATIONS = 500
 _MIN_SIDE = 2
+_THINNEST = 0.01  # an anchor is rounded to this, and never to 0
 
 
 def box_sizes(split: Split, image_size: int) -> Array:
     """(n, 2) widths and heights of a sample of the boxes, in pixels at `image_size`. Mere specks are left out."""
     boxes, image_sizes = split.sample_boxes(_SAMPLE)
     sizes = (boxes[:, 2:] - boxes[:, :2]) * image_size / image_sizes.max(1, keepdims=True)
-    visible: Array = sizes[sizes.max(1) >= _MIN_SIDE]
+    visible: Array = sizes[sizes.max(1) >= _MIN_SIDE].clip(min=_THINNEST)
     return visible
 
 
@@ -39,7 +40,7 @@ def refit(anchors: Array, sizes: Array, threshold: float, enough: float | None) 
         console.say(f"Anchors: kept; {before:.1%} of the boxes match one.")
         return None
     console.say(f"Anchors: fitted to the data; {after:.1%} of the boxes match one, against {before:.1%} before.")
-    return sorted(anchors.round(2).tolist(), key=lambda anchor: anchor[0] * anchor[1])
+    return sorted(anchors.round(2).clip(min=_THINNEST).tolist(), key=lambda anchor: anchor[0] * anchor[1])
 
 
 def cluster(sizes: Array, count: int, threshold: float) -> Array:
