@@ -1,4 +1,4 @@
-"""Measure a detector on a dataset, by COCO's rules."""
+"""Measure a detector on a dataset: its mAP by COCO's rules, then the mistakes of detect.py, then the reports."""
 
 import dataclasses
 import os
@@ -8,68 +8,55 @@ from pathlib import Path
 from typing import Any
 
 from boxwright.models.inference.class_matching import match_classes
-from boxwright.models.inference.evaluation import measure_map
+from boxwright.models.inference.detect_pass import DetectPass
+from boxwright.models.inference.evaluation import evaluate, measure_map, write_reports
 from boxwright.models.inference.loading import open_predictor
 from boxwright.models.inference.predictor import Predictor
 from boxwright.models.inference.suppression import Suppression
-from boxwright.utils.boxes import Detections
 from boxwright.utils.data.dataset import SINGLE_CLASS, Dataset, load_dataset
-from boxwright.utils.data.samples.batches import VALIDATION_MARGIN, Batch, ValidationBatches
+from boxwright.utils.data.samples.batches import VALIDATION_MARGIN, ValidationBatches
 from boxwright.utils.data.samples.image_cache import ImageStore
 from boxwright.utils.data.samples.loader import Loader, fit_workers
 from boxwright.utils.data.split import Split
 from boxwright.utils.errors import InputError
-from boxwright.utils.evaluation.metrics import Metrics
 from boxwright.utils.media.split_outputs import OnImage, coco_results, label_files
 from boxwright.utils.options import cli
 from boxwright.utils.options.fields import parse
 from boxwright.utils.options.val import ValOptions
 from boxwright.utils.report import validation
-from boxwright.utils.system import console, files, hardware
+from boxwright.utils.system import console, files, hardware, interrupts
 from boxwright.utils.system.dist import World
 
-evaluate = measure_map
-
-
-def write_reports(
-    folder: Path,
-    metrics: Metrics,
-    predictor: Predictor,
-    batches: ValidationBatches,
-    *,
-    pictures: bool = True,
-    every_class: bool = False,
-) -> None:
-    def detect(batch: Batch) -> list[Detections]:
-        placements = [batches.placement(image) for (image,) in batch.sources]
-        return predictor.finish(predictor.forward(batch.inputs(predictor.device)), placements)
-
-    validation.show(metrics, every_class)
-    validation.write(folder, metrics, batches)
-    if pictures:
-        validation.draw(folder, metrics, batches, detect)
+__all__ = ["evaluate", "main", "run", "write_reports"]
 
 
 def run(**options: Any) -> dict[str, Any]:
     """Validate. The options are the flags' names. Returns the content of `metrics.json`, and its folder as `folder`."""
     config = ValOptions(**parse(ValOptions, options))
     world = World()
-    with hardware.configured(hardware.select_device(config.device), world.cpus):
+    device = hardware.select_device(config.device)
+    with interrupts.unwinding("The reports are incomplete."), hardware.configured(device, world.cpus):
         predictor = open_predictor(config, config.augment)
-        predictor.suppression = map_suppression(config)
         single_class = config.single_cls or predictor.names == (SINGLE_CLASS,)
         dataset = open_dataset(config, predictor.network.data, single_class)
         split = dataset.splits[config.split]
-        predictor.rename(dataset.names, match_classes(predictor.names, dataset.names, single_class))
-        console.say(f"{config.weights} at {max(predictor.size)} px on {hardware.device_name(predictor.device)}")
+        class_numbers = match_classes(predictor.names, dataset.names, split, single_class)
+        console.say(f"{config.weights} at {max(predictor.size)} px on {hardware.device_name(device)}")
         console.say(f"{config.split}: {console.count(len(split), 'image')}, {dataset.origin(config.split)}")
-
         folder = files.output_folder(config.project, config.name, config.exist_ok)
+
+        for_map = predictor.renamed(dataset.names, class_numbers)
+        for_map.suppression = map_suppression(config)
         with open_loader(config, predictor, split, world) as loader, open_writers(config, dataset, folder) as writers:
-            metrics = measure_map(predictor, loader, world, cap=config.metric_cap, on_image=writers, timed=True)
+            metrics = measure_map(for_map, loader, world, cap=config.metric_cap, on_image=writers, timed=True)
         assert metrics is not None
-        pictures = config.task != "speed"
-        write_reports(folder, metrics, predictor, loader.maker, pictures=pictures, every_class=config.verbose)
+
+        detect_pass = DetectPass(predictor, split, config.batch_size, detect_suppression(config))
+        detect_pass.rename(dataset.names, class_numbers)
+        metrics.mistakes = detect_pass.count_mistakes(world)
+
+        detect = None if config.task == "speed" else detect_pass.detections
+        validation.report(folder, metrics, loader.maker, detect, every_class=config.verbose)
     stages = ", ".join(f"{stage} {value:.1f}" for stage, value in metrics.milliseconds.items())
     console.say(f"Milliseconds an image: {stages}")
     console.say(f"The reports are in {folder}.")
@@ -84,9 +71,16 @@ def map_suppression(config: ValOptions) -> Suppression:
     chosen = with_flags(usual, config)
     if chosen.confidence > usual.confidence:
         console.notice(
-            f"--conf-thres {chosen.confidence:g} cuts the curves short, so mAP is lower than at {usual.confidence:g}."
+            f"--conf-thres {chosen.confidence:g} leaves detections out, so mAP is lower than at {usual.confidence:g}."
         )
     return chosen
+
+
+def detect_suppression(config: ValOptions) -> Suppression:
+    """The NMS of detect.py with the same flags. A low --conf-thres is meant for mAP, and would bury the pictures."""
+    usual = Suppression()
+    chosen = with_flags(usual, config)
+    return dataclasses.replace(chosen, confidence=max(chosen.confidence, usual.confidence))
 
 
 def with_flags(usual: Suppression, config: ValOptions) -> Suppression:

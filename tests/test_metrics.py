@@ -1,6 +1,7 @@
 """Our COCO metrics against pycocotools."""
 
 import json
+import pickle
 from collections import defaultdict
 
 import numpy as np
@@ -8,9 +9,12 @@ import pytest
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
+from boxwright.utils.boxes import Detections
+from boxwright.utils.data.sources.record import CROWD
 from boxwright.utils.data.split import Labels
+from boxwright.utils.evaluation.confidence import CONFIDENCES
 from boxwright.utils.evaluation.metrics import Scorer
-from boxwright.utils.evaluation.mistakes import OUTCOMES
+from boxwright.utils.evaluation.mistakes import OUTCOMES, MistakeCounter
 from boxwright.utils.report import validation
 
 KEYS = [
@@ -51,7 +55,6 @@ def score(truth, results, cap=100, parts=1):
             corners(truths), column(truths, "class", int), column(truths, "iscrowd", int), column(truths, "area", float)
         )
         scorers[rank % parts].add(
-            rank,
             rank,
             corners(detections),
             column(detections, "score", float),
@@ -157,17 +160,50 @@ def test_the_cap_is_reported_and_can_be_raised(capsys):
 
 
 def test_a_detection_takes_at_most_48_bytes():
-    assert sum(map(len, score(*grid_case(100, 100)).records.values())) <= 48 * 100
+    assert 0 < len(pickle.dumps(score(*grid_case(1000, 1000), cap=1000))) <= 48 * 1000
+
+
+def test_unused_classes_get_no_rows_of_counts():
+    truth, results = grid_case(2, 2)
+    truth["categories"] = [{"id": number} for number in range(12_000)]
+    results[1]["category_id"] = 11_000
+    metrics = score(truth, results).metrics()
+    assert metrics.counts.classes.tolist() == [1, 11_000]
+    assert metrics.map == pytest.approx(51 / 101) and len(metrics.summary()["per_class"]) == 12_000
+
+
+def test_all_pools_the_boxes_and_mean_averages_the_classes(capsys):
+    truth, results = grid_case(4, 3)
+    truth["annotations"][3]["category_id"] = 2
+    validation.show(score(truth, results).metrics())
+    rows = {line.split()[0]: line.split()[-4:-2] for line in capsys.readouterr().out.splitlines()}
+    assert (rows["all"], rows["mean"]) == (["1.000", "0.750"], ["0.500", "0.500"])
+
+
+def count_mistakes(truths, detections, class_count=2):
+    """Truths are (x, class, flag) and detections (x, class, score), of boxes that are 8 px a side."""
+
+    def columns(items):
+        x, classes, last = map(np.array, zip(*items, strict=True))
+        return np.stack([x, 0 * x, x + 8, 0 * x + 8], 1).astype(float), classes, last
+
+    boxes, classes, scores = columns(detections)
+    counter = MistakeCounter("abc", class_count, 1, 0.25)
+    counter.add(0, Detections(boxes, np.float32(scores), classes, []), Labels(*columns(truths), np.ones(len(truths))))
+    return counter.mistakes()
 
 
 def test_mistakes_are_told_apart():
-    truth, results = grid_case(4, 3)
-    results[1]["category_id"], results[2]["bbox"] = 2, [500, 500, 8, 8]
-    metrics = score(truth, results).metrics()
-    assert dict(zip(OUTCOMES, metrics.outcomes[0], strict=True)) == {
-        "found": 1,
-        "missed": 2,
-        "false": 1,
-        "wrong_class": 1,
-    }
-    assert metrics.confusion == {(0, 0): 1, (0, 1): 1, (0, -1): 2, (-1, 0): 1}
+    truths = [(0, 0, 0), (10, 0, 0), (20, 0, 0), (30, 0, 0), (40, 1, CROWD)]
+    detections = [(0, 0, 0.9), (10, 1, 0.8), (500, 0, 0.7), (40, 1, 0.6), (10, 0, 0.25), (20, 0, 0.1)]
+    mistakes = count_mistakes(truths, detections)
+    outcomes = dict(zip(OUTCOMES, mistakes.outcomes[0], strict=True))
+    assert outcomes == {"found": 1, "missed": 2, "false": 1, "wrong_class": 1}
+    assert mistakes.confusion == {(0, 0): 1, (0, 1): 1, (0, -1): 2, (-1, 0): 1}
+    pooled, places = mistakes.counts.pooled(), np.searchsorted(CONFIDENCES, [0.05, 0.249, 0.25, 0.85])
+    assert (pooled.true[0, places].tolist(), pooled.false[0, places].tolist()) == ([3, 2, 1, 1], [2, 2, 2, 0])
+
+
+def test_a_class_that_the_dataset_lacks_counts_only_as_an_objects_wrong_class():
+    mistakes = count_mistakes([(0, 0, 0)], [(0, 2, 0.9), (50, 2, 0.9)])
+    assert mistakes.confusion == {(0, 2): 1} and not mistakes.counts.false.any()

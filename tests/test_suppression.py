@@ -7,8 +7,8 @@ import torchvision
 from census import Census
 from helpers import HEADS
 
-from boxwright import val
 from boxwright.models.detector import Detector
+from boxwright.models.inference.evaluation import evaluate
 from boxwright.models.inference.predictor import Predictor
 from boxwright.models.inference.suppression import Suppression
 from boxwright.models.weights import read_spec
@@ -71,6 +71,18 @@ def test_a_batch_keeps_what_greedy_nms_keeps_in_each_image(seed):
         assert_same(found[image], reference(rule, centres[image], scores[image]))
 
 
+@pytest.mark.parametrize("highest", [0.1, 1])
+def test_many_unused_classes_change_nothing_and_are_not_ranked(highest, monkeypatch):
+    torch.manual_seed(0)
+    centres, scores = torch.rand(2, 50, 4) * 50 + 10, torch.zeros(2, 50, 12_000)
+    scores[..., [7, 300, 11_999]] = highest * torch.rand(2, 50, 3)
+    rule, widths, topk = Suppression(multi_label=True), [], torch.Tensor.topk
+    monkeypatch.setattr(torch.Tensor, "topk", lambda keys, count: widths.append(keys.shape[1]) or topk(keys, count))
+    for image, found in enumerate(rule.apply(centres, scores)):
+        assert_same(found, reference(rule, centres[image], scores[image]))
+    assert max(widths) <= 50 * 3
+
+
 def test_a_chain_in_which_each_box_decides_the_next_costs_no_more_reads():
     centres = torch.tensor([[[2.0 * number, 0, 10, 10] for number in range(2000)]])
     scores = torch.linspace(1, 0.5, 2000).view(1, -1, 1)
@@ -100,6 +112,6 @@ def test_a_validation_batch_of_any_size_reads_the_device_three_times(tiny, cfg, 
     batches = ValidationBatches(store, Letterbox((64, 64)), batch_size)
     loss = model.build_loss(Hyp())
     with Loader(batches, 0, device) as loader, Census(predictor.network.parameters()) as census:
-        metrics = val.evaluate(predictor, loader, World(), loss=loss)
-    assert metrics.false_by_confidence.any() and all(metrics.losses.values())
+        metrics = evaluate(predictor, loader, World(), loss=loss)
+    assert metrics.counts.false.any() and all(metrics.losses.values())
     assert len(census.reads) == 3 * len(batches) + 1  # the last is of the loss sums

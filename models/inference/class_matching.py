@@ -3,13 +3,16 @@
 from collections.abc import Sequence
 
 from boxwright.models.weights import match_names
+from boxwright.utils.data.split import Split
 from boxwright.utils.errors import InputError
 from boxwright.utils.system import console
 
 _MOST_LISTED = 100
 
 
-def match_classes(model_names: Sequence[str], dataset_names: Sequence[str], single_class: bool) -> dict[int, int]:
+def match_classes(
+    model_names: Sequence[str], dataset_names: Sequence[str], split: Split, single_class: bool
+) -> dict[int, int]:
     """The dataset's number for each of the model's classes that it has. What is left over on either side is told."""
     model_classes = range(len(model_names))
     if single_class:
@@ -25,8 +28,8 @@ def match_classes(model_names: Sequence[str], dataset_names: Sequence[str], sing
             f"({console.listing(dataset_names)}) share no name",
             "Name them alike in the dataset's yaml, or use --single-cls.",
         )
-    matched = set(numbers.values())
-    unknown = [name for number, name in enumerate(dataset_names) if number not in matched]
+    labelled = {number for _, labels in split.chunks() for number in labels.trainable.classes.tolist()}
+    unknown = [dataset_names[number] for number in sorted(labelled - set(numbers.values()))]
     if unknown:
         listing = console.listing(unknown, _MOST_LISTED)
         console.warn(f"the model does not know these classes, so their AP is 0: {listing}.")

@@ -1,8 +1,9 @@
-"""The validation loop: a predictor goes over a split, and its detections are scored by COCO's rules."""
+"""The validation loop, in which a predictor goes over a split and is scored by COCO's rules."""
 
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -10,12 +11,14 @@ from torch import Tensor
 
 from boxwright.models.detector import Detector
 from boxwright.models.heads.base import Predictions
+from boxwright.models.inference.detect_pass import DetectPass
 from boxwright.models.inference.predictor import Predictor
 from boxwright.utils.boxes import Array
 from boxwright.utils.data.samples.batches import ValidationBatches
 from boxwright.utils.data.samples.loader import Loader
 from boxwright.utils.evaluation.metrics import Metrics, Scorer
 from boxwright.utils.media.split_outputs import OnImage
+from boxwright.utils.report import validation
 from boxwright.utils.system import console
 from boxwright.utils.system.dist import World
 from boxwright.utils.training.loss import Loss, LossSums, loss_of
@@ -41,6 +44,43 @@ class Stopwatch:
 class _RankResult(NamedTuple):
     scorer: Scorer
     loss_sums: Tensor | None  # a stacked LossSums, or None if the rank had no batch or there is no loss
+
+
+def evaluate(
+    predictor: Predictor,
+    loader: Loader[ValidationBatches],
+    world: World,
+    *,
+    cap: int = 100,
+    loss: Loss | None = None,
+    interrupt: Callable[[], object] = lambda: False,
+    on_image: Sequence[OnImage] = (),
+    timed: bool = False,
+) -> Metrics | None:
+    """Validate for training, as `measure_map` does.
+
+    A run's last validation, which is reported on, is `timed`. Only that one also counts the mistakes of detect.py.
+    """
+    metrics = measure_map(
+        predictor, loader, world, cap=cap, loss=loss, interrupt=interrupt, on_image=on_image, timed=timed
+    )
+    if metrics is None or not timed:
+        return metrics
+    metrics.mistakes = _detect_pass(predictor, loader.maker).count_mistakes(world, interrupt)
+    return metrics if metrics.mistakes else None
+
+
+def write_reports(
+    folder: Path, metrics: Metrics, predictor: Predictor, batches: ValidationBatches, *, pictures: bool = True
+) -> None:
+    """Report on a run's last validation."""
+    detect = _detect_pass(predictor, batches).detections if pictures else None
+    validation.report(folder, metrics, batches, detect)
+
+
+def _detect_pass(predictor: Predictor, batches: ValidationBatches) -> DetectPass:
+    largest_batch = max(len(batches.members(number)) for number in range(len(batches)))
+    return DetectPass(predictor, batches.store.split, largest_batch)
 
 
 @torch.no_grad()
@@ -84,7 +124,7 @@ def measure_map(
             detections = predictor.finish(predictions, [batches.placement(image) for image in images])
             clock.lap("suppression")
             for image, found in zip(images, detections, strict=True):
-                scorer.add(image, id_ranks[image], found.boxes, found.scores, found.classes, split.labels(image))
+                scorer.add(id_ranks[image], found.boxes, found.scores, found.classes, split.labels(image))
                 for callback in on_image:
                     callback(image, found)
             clock.lap("scoring")
@@ -96,11 +136,14 @@ def measure_map(
 
 
 def _predict_with_loss(predictor: Predictor, inputs: Tensor, targets: Array, loss: Loss) -> tuple[Predictions, Tensor]:
-    """A batch's predictions and its stacked LossSums, from one forward pass. Nothing is read from the device."""
+    """A batch's predictions and its stacked LossSums, from one forward pass.
+
+    Nothing is read from the device, and outputs that are not finite are left for training's guard to judge.
+    """
     network = predictor.network
     assert isinstance(network, Detector)
     height, width = inputs.shape[2:]
-    outputs = network(inputs)
+    outputs = network(predictor.laid_out(inputs))
     sums = torch.stack(loss_of(loss, outputs, targets, (width, height)))
     return network.head.decode(outputs), sums
 

@@ -1,5 +1,6 @@
 """Images in, boxes in image pixels out: letterbox, forward pass and non-maximum suppression."""
 
+import copy
 import dataclasses
 import os
 from collections import defaultdict
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple, overload
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
@@ -19,8 +20,8 @@ from boxwright.models.inference.suppression import Suppression
 from boxwright.utils.boxes import Array, Detections, areas
 from boxwright.utils.data.samples.render import to_input
 from boxwright.utils.errors import InputError
-from boxwright.utils.images import GREY, Letterbox, Placement, Size, as_rgb, fit_to_stride, read
-from boxwright.utils.system import hardware
+from boxwright.utils.images import GREY, Letterbox, Placement, Size, as_rgb, fit_to_stride, from_pil, read
+from boxwright.utils.system import console, hardware
 
 Network = Detector | OnnxNetwork
 Picture = str | os.PathLike[str] | Array | Image.Image
@@ -31,7 +32,16 @@ class _View(NamedTuple):
     flipped: bool = False
 
 
+class _Renaming(NamedTuple):
+    """The network's classes as another set has them. Scores get a column only for a class that is given any."""
+
+    sources: Tensor  # (kept,) the network's classes
+    columns: Tensor  # (kept,) the column that each goes to
+    classes: Array  # (columns,) the new number of each column
+
+
 _AUGMENTED_VIEWS = (_View(), _View(0.83, flipped=True), _View(0.67))  # the passes of --augment
+_NOT_FINITE = "the model's outputs are not finite, so objects are lost."
 
 
 class Predictor:
@@ -48,7 +58,7 @@ class Predictor:
         suppression: Suppression | None = None,
     ) -> None:
         if isinstance(network, Detector):
-            network = network.fused().to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+            network = network.fused().to(device, memory_format=hardware.memory_format(device))  # type: ignore[call-overload]
         elif half or (augment and network.fixed_size):
             raise InputError(
                 "an ONNX file runs in the precision and at the size that it was exported with",
@@ -62,18 +72,26 @@ class Predictor:
         self.names = network.names
         self.size = _input_size(network, size)
         self._pads_fully = network.fixed_size is not None or len(size) == 2
-        self._renumbering: Tensor | None = None
+        self._renaming: _Renaming | None = None
+        self._warnings: set[str] = set()  # each is given once, by this predictor or a renamed one
 
     def load_weights(self, model: Detector) -> None:
         """Take the present weights of an unfused model of the same architecture. It is far cheaper than a new copy."""
         assert isinstance(self.network, Detector)
         self.network.load_unfused(model)
 
-    def rename(self, names: Sequence[str], numbers: Mapping[int, int]) -> None:
-        """Report classes under other numbers and names. Several may become one, and the rest are dropped."""
-        self.names = tuple(names)
+    def renamed(self, names: Sequence[str], numbers: Mapping[int, int]) -> "Predictor":
+        """A predictor of the same network that reports class `own` as `numbers[own]`.
+
+        Several classes may become one, and the rest are dropped, both before suppression.
+        """
+        other = copy.copy(self)
+        other.names = tuple(names)
         if numbers != {number: number for number in range(len(self.network.names))}:
-            self._renumbering = torch.tensor(list(numbers.items()), device=self.device).T
+            classes, columns = np.unique(list(numbers.values()), return_inverse=True)
+            sources = torch.tensor(list(numbers), device=self.device)
+            other._renaming = _Renaming(sources, torch.tensor(columns, device=self.device), classes)
+        return other
 
     def letterbox(self, margin: float = 0) -> Letterbox:
         """How images get onto the canvas, with `margin` strides of padding beyond what the network needs."""
@@ -115,10 +133,15 @@ class Predictor:
     @torch.no_grad()
     def forward(self, inputs: Tensor) -> Predictions:
         """The decoded predictions for (batch, 3, height, width) inputs, from every view if it augments."""
-        if not self.augment:
-            return self._predict(inputs, _View())
-        views = [self._predict(inputs, view) for view in _AUGMENTED_VIEWS]
-        return Predictions(*(torch.cat(parts, 1) for parts in zip(*views, strict=True)))
+        predictions = self._predict_views(inputs, self.half)
+        if _NOT_FINITE not in self._warnings and not _is_finite(predictions):
+            self._warnings.add(_NOT_FINITE)
+            console.warn(f"{_NOT_FINITE} {self._why_not_finite(inputs)}")
+        return predictions
+
+    def laid_out(self, inputs: Tensor) -> Tensor:
+        """Inputs in the memory format of the network."""
+        return inputs.contiguous(memory_format=hardware.memory_format(self.device))
 
     def finish(
         self,
@@ -127,35 +150,60 @@ class Predictor:
         suppression: Suppression | None = None,
     ) -> list[Detections]:
         """Suppress each image's predictions, and move what remains from the canvas to the image."""
-        found, class_scores = [], predictions.scores
-        if self._renumbering is not None:
-            own, new = self._renumbering
-            taken = class_scores[..., own]
-            class_scores = taken.new_zeros(*taken.shape[:2], len(self.names)).scatter_reduce_(
-                2, new.expand_as(taken), taken, "amax"
-            )
+        class_scores = predictions.scores
+        if renaming := self._renaming:
+            kept = class_scores[..., renaming.sources]
+            merged = kept.new_zeros(*kept.shape[:2], len(renaming.classes))
+            class_scores = merged.scatter_reduce_(2, renaming.columns.expand_as(kept), kept, "amax")
         survivors = (suppression or self.suppression).apply(predictions.boxes, class_scores)
-        for (corners, scores, classes), placement in zip(survivors, placements, strict=True):
+        found = []
+        for (corners, scores, columns), placement in zip(survivors, placements, strict=True):
+            classes = renaming.classes[columns] if renaming else columns
             boxes = placement.to_image(corners)
             inside = areas(boxes) > 0  # the others lay in the padding
             names = [self.names[number] for number in classes[inside].tolist()]
             found.append(Detections(boxes[inside], scores[inside], classes[inside], names))
         return found
 
-    def _predict(self, inputs: Tensor, view: _View) -> Predictions:
+    def _why_not_finite(self, inputs: Tensor) -> str:
+        """The cause and the remedy, found by trying the same inputs in fp32."""
+        overflow = "Its activations overflow fp16, which ends at 65,504."
+        if isinstance(self.network, OnnxNetwork):
+            if self.network.dtype == torch.float16:
+                return f"{overflow} Export it again without --half."
+            return "Check the weights that this file was exported from."
+        if self.half and _is_finite(self._predict_views(inputs, half=False)):
+            return f"{overflow} In fp32 they are finite, so drop --half."
+        if all(tensor.isfinite().all() for tensor in self.network.state_dict().values()):
+            return "Its activations overflow even fp32, as after training has diverged. Use an earlier checkpoint."
+        return "Its weights give NaN or infinity, as after training has diverged. Use an earlier checkpoint."
+
+    def _predict_views(self, inputs: Tensor, half: bool) -> Predictions:
+        if not self.augment:
+            return self._predict(inputs, _View(), half)
+        views = [self._predict(inputs, view, half) for view in _AUGMENTED_VIEWS]
+        return Predictions(*(torch.cat(parts, 1) for parts in zip(*views, strict=True)))
+
+    def _predict(self, inputs: Tensor, view: _View, half: bool) -> Predictions:
         """The predictions for one view of the inputs, with the boxes back in the inputs' own pixels."""
         width = inputs.shape[3]
         if view.flipped:
             inputs = inputs.flip(3)
         if view.scale != 1:
             inputs = _rescale(inputs, view.scale, self.network.stride)
-        with hardware.autocast(self.device, "fp16" if self.half else "off"):
-            predictions = self.network.predict(inputs)
+        with hardware.autocast(self.device, "fp16" if half else "off"):
+            predictions = self.network.predict(self.laid_out(inputs))
         if view.scale != 1:
             predictions.boxes.div_(view.scale)
         if view.flipped:
             predictions.boxes[..., 0] = width - predictions.boxes[..., 0]
         return predictions
+
+
+def _is_finite(predictions: Predictions) -> bool:
+    """One read of the device. A single NaN or infinity shows in a sum."""
+    sums = [part.sum(dtype=torch.float32) for part in predictions]
+    return bool(torch.stack(sums).isfinite().all())
 
 
 def _input_size(network: Network, imgsz: Sequence[int]) -> Size:
@@ -182,8 +230,7 @@ def _rescale(inputs: Tensor, scale: float, stride: int) -> Tensor:
 
 def _pixels(image: Picture) -> Array:
     if isinstance(image, Image.Image):
-        upright = ImageOps.exif_transpose(image)
-        image = np.asarray(upright if upright.mode == "I;16" else upright.convert("RGB"))
+        return from_pil(image)
     if not isinstance(image, np.ndarray):
         return read(os.fspath(image))
     if not image.size or image.ndim not in (2, 3) or image.shape[2:] not in ((), (1,), (3,), (4,)):

@@ -1,4 +1,4 @@
-"""Non-maximum suppression for a batch, with at most three reads of the device, whatever the batch holds.
+"""Non-maximum suppression for a batch, with three reads of the device, or four if there are very many classes.
 
 The device ranks all images' predictions at once, and sends their few candidates to the host in one copy. The greedy
 pass runs there: how many steps it takes depends on the boxes, so on a GPU each check of its progress would be a wait.
@@ -20,6 +20,7 @@ _MIN_CANDIDATES = 3000
 _BLOCK = 128
 _RIVALS = 512
 _MIN_ROUND = 512  # candidates between two checks of whether enough have survived
+_MANY_CLASSES = 256  # beyond which it is worth a read to learn the few that any box has
 _DROPPED = -1.0  # the score of a prediction that is out of the running
 
 
@@ -86,9 +87,13 @@ class Suppression:
         scores = scores.masked_fill_(best[..., None] == _DROPPED, _DROPPED)
         if self.classes is not None:
             scores = scores.where(self._wanted(scores), _DROPPED)
-        class_count = scores.shape[2]
+        classes = torch.arange(scores.shape[2], device=scores.device)
+        if len(classes) > _MANY_CLASSES:
+            classes = (scores > self.confidence).flatten(0, 1).any(0).nonzero()[:, 0]
+            scores = scores[..., classes]
         best, pairs = _top(scores.flatten(1), self.confidence, most)
-        return _Choice(best, pairs // class_count, pairs % class_count)
+        class_count = max(len(classes), 1)
+        return _Choice(best, pairs // class_count, classes[pairs % class_count])
 
     def _best_class(self, best: Tensor, scores: Tensor, most: int) -> _Choice:
         """The same where a box has only its best class."""
@@ -103,7 +108,7 @@ class Suppression:
     def _wanted(self, scores: Tensor) -> Tensor:
         """(classes,): whether each of the classes in `scores` is to be reported."""
         wanted = np.isin(np.arange(scores.shape[2]), self.classes or ())
-        return torch.from_numpy(wanted).to(scores.device, non_blocking=True)
+        return torch.from_numpy(wanted).to(scores.device, non_blocking=scores.device.type == "cuda")
 
     def _survivors(self, corners: Array, groups: Array) -> Array:
         """The places of the boxes that greedy NMS keeps. They are sorted by score, and only those of a group compete.

@@ -1,1 +1,1 @@
-"""COCO's metrics, as pycocotools computes them, and an account of the mistakes."""
+"""COCO's metrics, as pycocotools computes them, and an account of detect.py's mistakes."""

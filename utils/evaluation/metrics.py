@@ -1,20 +1,21 @@
-"""From matched detections to COCO's twelve numbers, and the curves of each class."""
+"""From matched detections to COCO's twelve numbers."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from boxwright.utils.boxes import Array, pairwise_iou
 from boxwright.utils.data.sources.record import CROWD
 from boxwright.utils.data.split import Labels
-from boxwright.utils.evaluation import matching, mistakes
-from boxwright.utils.evaluation.matching import AREA_RANGES, THRESHOLDS
+from boxwright.utils.evaluation import matching
+from boxwright.utils.evaluation.confidence import CONFIDENCES, Counts, count_above, stack_counts
+from boxwright.utils.evaluation.matching import ANY_AREA, AREA_RANGES, THRESHOLDS
+from boxwright.utils.evaluation.mistakes import Mistakes
 
 RECALLS = np.linspace(0, 1, 101)
-CONFIDENCES = np.arange(1001) / 1000
 METRIC_COLUMNS = {
     "precision": "metrics/precision",
     "recall": "metrics/recall",
@@ -22,11 +23,30 @@ METRIC_COLUMNS = {
     "map": "metrics/mAP_0.5:0.95",
 }
 
-# All that is kept of a detection: 26 bytes. Its key sorts by falling score, and then by image.
+_IOU_50, _IOU_75 = 0, 5  # places in THRESHOLDS
+_SIZES = {"small": 1, "medium": 2, "large": 3}  # places in AREA_RANGES
+# All that is kept of a detection: 26 bytes.
 _RECORD = np.dtype(
-    [("key", "<u8"), ("rank", "<u2"), ("true", "<u2", len(AREA_RANGES)), ("neither", "<u2", len(AREA_RANGES))]
+    [
+        ("key", "<u8"),  # sorts by falling score, and then by image
+        ("rank", "<u2"),  # among the detections of its image and class
+        ("true", "<u2", len(AREA_RANGES)),  # as in matching.Matches
+        ("ignored", "<u2", len(AREA_RANGES)),
+    ]
 )
-_SIZES = ("small", "medium", "large")
+
+
+class _RecallScope(NamedTuple):
+    area: int = ANY_AREA
+    most_detections: int | None = None  # an image and class, if fewer than the cap
+
+
+_RECALL_SCOPES = {
+    "ar1": _RecallScope(most_detections=1),
+    "ar10": _RecallScope(most_detections=10),
+    "ar100": _RecallScope(),
+    **{f"ar_{size}": _RecallScope(area) for size, area in _SIZES.items()},
+}
 
 
 def fitness(map50: float, map50_95: float) -> float:
@@ -40,113 +60,110 @@ class Metrics:
 
     names: Sequence[str]
     cap: int
+    image_count: int
     truths: Array  # (classes,)
     images: Array  # (classes,) that hold the class
     average_precision: Array  # (classes, area ranges, thresholds)
-    average_recall: Array  # (classes, 6): at 1, 10 and `cap` detections, then small, medium and large
-    precision_by_recall: Array  # (classes, RECALLS) at IoU 0.5
-    true_by_confidence: Array  # (classes, CONFIDENCES): detections at or above each, at IoU 0.5
-    false_by_confidence: Array
-    confusion: Counter[tuple[int, int]]  # by true and predicted class; -1 is the background
-    outcomes: Array  # (images, OUTCOMES)
+    average_recall: dict[str, Array]  # (classes,) for each of COCO's six
+    counts: Counts  # of the detections that mAP is measured on
     crowded_images: int  # with more objects of one class than `cap`
     losses: dict[str, float] = field(default_factory=dict)
     milliseconds: dict[str, float] = field(default_factory=dict)  # an image, by stage
+    mistakes: Mistakes | None = None  # of detect.py, where the validation is one to report on
 
     @property
     def map(self) -> float | None:
-        return _mean(self.average_precision[:, 0])
+        return _mean(self.average_precision[:, ANY_AREA])
 
     @property
     def map50(self) -> float | None:
-        return _mean(self.average_precision[:, 0, 0])
+        return _mean(self.average_precision[:, ANY_AREA, _IOU_50])
 
     @property
     def fitness(self) -> float | None:
         return None if self.map is None or self.map50 is None else fitness(self.map50, self.map)
 
-    def curves(self) -> dict[str, Array]:
-        """Precision, recall and F1 as (classes, CONFIDENCES). With nothing detected, nothing is wrong."""
-        true, false = self.true_by_confidence, self.false_by_confidence
-        truths = np.where(self.truths, self.truths, np.nan)[:, None]
-        precision = np.where(true + false, true / np.maximum(true + false, 1), 1) + 0 * truths
-        return {"precision": precision, "recall": true / truths, "f1": 2 * true / (true + false + truths)}
-
     def summary(self) -> dict[str, Any]:
-        """The content of `metrics.json`. Precision and recall are at the confidence with the best mean F1."""
-        curves, precisions = self.curves(), self.average_precision
-        best = int(np.nansum(curves["f1"], 0).argmax())
-        # A class that is never detected has earned no precision.
-        precision = curves["precision"][:, best] * (self.true_by_confidence[:, best] > 0)
-        recall = curves["recall"][:, best]
+        """The content of `metrics.json`.
 
-        def of(classes: slice) -> dict[str, float | None]:
-            columns = {
-                "map": precisions[:, 0],
-                "map50": precisions[:, 0, 0],
-                "map75": precisions[:, 0, 5],
-                "precision": precision,
-                "recall": recall,
-            }
-            return {key: _mean(column[classes]) for key, column in columns.items()}
-
-        recalls = ("ar1", "ar10", "ar100", *(f"ar_{size}" for size in _SIZES))
+        Precision and recall are at the confidence with the best mean F1. They are detect.py's, if that was measured.
+        """
+        counts = self.mistakes.counts if self.mistakes else self.counts
+        best = counts.best()
+        columns = self._class_columns(counts, best)
+        pooled = counts.pooled().labelled()
         return {
-            **of(slice(None)),
-            **{f"map_{size}": _mean(precisions[:, area]) for area, size in enumerate(_SIZES, 1)},
-            **{key: _mean(self.average_recall[:, column]) for column, key in enumerate(recalls)},
+            **{key: _mean(column) for key, column in columns.items()},
+            "pooled_precision": _mean(np.nan_to_num(pooled.precision()[:, best])),
+            "pooled_recall": _mean(pooled.recall()[:, best]),
+            **{f"map_{size}": _mean(self.average_precision[:, area]) for size, area in _SIZES.items()},
+            **{key: _mean(column) for key, column in self.average_recall.items()},
             "best_f1_confidence": float(CONFIDENCES[best]) if self.truths.any() else None,
             "fitness": self.fitness,
             "metric_cap": self.cap,
-            "images": len(self.outcomes),
+            "images": self.image_count,
             "boxes": int(self.truths.sum()),
-            "per_class": {
-                name: {
-                    "images": int(self.images[number]),
-                    "boxes": int(self.truths[number]),
-                    **of(slice(number, number + 1)),
-                }
-                for number, name in enumerate(self.names)
-            },
+            "per_class": self._per_class(columns),
         }
+
+    def _class_columns(self, counts: Counts, best: int) -> dict[str, Array]:
+        """The (classes,) figures that are reported for each class, and as a mean."""
+        labelled = counts.labelled()
+        precision, recall = np.full((2, len(self.names)), np.nan)
+        # A class that is never detected has earned no precision.
+        precision[labelled.classes] = np.nan_to_num(labelled.precision()[:, best])
+        recall[labelled.classes] = labelled.recall()[:, best]
+        by_threshold = self.average_precision[:, ANY_AREA]
+        return {
+            "map": by_threshold.mean(1),
+            "map50": by_threshold[:, _IOU_50],
+            "map75": by_threshold[:, _IOU_75],
+            "precision": precision,
+            "recall": recall,
+        }
+
+    def _per_class(self, columns: dict[str, Array]) -> dict[str, dict[str, float | None]]:
+        unused: dict[str, float | None] = {"images": 0, "boxes": 0, **dict.fromkeys(columns)}
+        rows = {name: unused.copy() for name in self.names}
+        for number in np.flatnonzero(self.truths).tolist():
+            rows[self.names[number]] = {
+                "images": int(self.images[number]),
+                "boxes": int(self.truths[number]),
+                **{key: float(column[number]) for key, column in columns.items()},
+            }
+        return rows
 
 
 class Scorer:
     """Matches image by image, and keeps one flat record for each detection."""
 
     def __init__(self, names: Sequence[str], image_count: int, cap: int = 100) -> None:
-        self.names, self.cap = names, cap
+        self.names = names
+        self.image_count = image_count
+        self.cap = cap
         self.records: dict[int, bytearray] = defaultdict(bytearray)  # by class
         self.truths = np.zeros((len(names), len(AREA_RANGES)), np.int64)
         self.images = np.zeros(len(names), np.int64)
-        self.confusion: Counter[tuple[int, int]] = Counter()
-        self.outcomes = np.zeros((image_count, len(mistakes.OUTCOMES)), np.int32)
         self.crowded_images = 0
 
-    def add(self, image: int, id_rank: int, boxes: Array, scores: Array, classes: Array, truths: Labels) -> None:
-        """Score one image. `id_rank` is its place in the order of ids, which decides between equal scores."""
+    def add(self, id_rank: int, boxes: Array, scores: Array, classes: Array, truths: Labels) -> None:
+        """Score one image's (n, 4) corners, (n,) scores and (n,) classes.
+
+        `id_rank` is the image's place in the order of ids, which decides between equal scores.
+        """
+        self._count_truths(truths)
         order = np.argsort(-scores, kind="stable")
-        boxes, scores, classes = boxes[order].astype(np.float64), scores[order].astype(np.float32), classes[order]
+        ranks = matching.ranks_in_class(classes[order])
+        within_cap = ranks < self.cap
+        kept = order[within_cap]
+        boxes, classes = boxes[kept].astype(np.float64), classes[kept]
         overlaps = pairwise_iou(boxes, truths.boxes.astype(np.float64), truths.flags == CROWD)
 
-        confident = scores >= mistakes.MISTAKE_CONFIDENCE
-        for pair in mistakes.pair_up(classes[confident], truths, overlaps[confident]):
-            self.confusion[pair] += 1
-            self.outcomes[image, mistakes.outcome(*pair)] += 1
-        counted = matching.counted(truths)
-        np.add.at(self.truths, truths.classes, counted)
-        in_image = np.bincount(truths.classes[counted[:, 0]], minlength=len(self.names))
-        self.images += in_image > 0
-        self.crowded_images += bool((in_image > self.cap).any())
-
-        ranks = matching.ranks_in_class(classes)
-        kept = ranks < self.cap
-        records, classes = np.empty(kept.sum(), _RECORD), classes[kept]
-        records["key"], records["rank"] = _key(scores[kept]) | np.uint64(id_rank), ranks[kept]
-        records["true"], records["neither"] = matching.match(boxes[kept], classes, truths, overlaps[kept])
-        content, start = records[np.argsort(classes, kind="stable")].tobytes(), 0
-        for number, count in sorted(Counter(classes.tolist()).items()):
-            self.records[number] += content[start : (start := start + count * _RECORD.itemsize)]
+        records = np.empty(len(kept), _RECORD)
+        records["key"] = _keys(scores[kept], id_rank)
+        records["rank"] = ranks[within_cap]
+        records["true"], records["ignored"] = matching.match(boxes, classes, truths, overlaps)
+        self._file_by_class(records, classes)
 
     def absorb(self, other: "Scorer") -> None:
         """Add what another rank has scored."""
@@ -154,69 +171,109 @@ class Scorer:
             self.records[number] += other.records.pop(number)
         self.truths += other.truths
         self.images += other.images
-        self.confusion += other.confusion
-        self.outcomes += other.outcomes
         self.crowded_images += other.crowded_images
 
     def metrics(self) -> Metrics:
-        count = len(self.names)
-        metrics = Metrics(
-            self.names,
-            self.cap,
-            self.truths[:, 0],
-            self.images,
-            np.full((count, len(AREA_RANGES), len(THRESHOLDS)), np.nan),
-            np.full((count, 6), np.nan),
-            np.full((count, len(RECALLS)), np.nan),
-            np.zeros((count, len(CONFIDENCES)), np.int32),
-            np.zeros((count, len(CONFIDENCES)), np.int32),
-            self.confusion,
-            self.outcomes,
-            self.crowded_images,
+        """The work follows the classes that have truths or detections, however many others there are."""
+        class_count = len(self.names)
+        truths = self.truths[:, ANY_AREA]
+        average_precision = np.full((class_count, len(AREA_RANGES), len(THRESHOLDS)), np.nan)
+        average_recall = {key: np.full(class_count, np.nan) for key in _RECALL_SCOPES}
+        true: dict[int, Array] = {}
+        false: dict[int, Array] = {}
+        for number in {*np.flatnonzero(truths).tolist(), *self.records}:
+            records = np.frombuffer(self.records[number], _RECORD)
+            true[number], false[number] = _positives(records)
+            if truths[number]:
+                average_precision[number] = _average_precision(records, self.truths[number])
+                for key, scope in _RECALL_SCOPES.items():
+                    average_recall[key][number] = _average_recall(records, self.truths[number], scope)
+        return Metrics(
+            names=self.names,
+            cap=self.cap,
+            image_count=self.image_count,
+            truths=truths,
+            images=self.images,
+            average_precision=average_precision,
+            average_recall=average_recall,
+            counts=stack_counts(truths, true, false),
+            crowded_images=self.crowded_images,
         )
-        for number in range(count):
-            self._measure(metrics, number, np.frombuffer(self.records[number], _RECORD))
-        return metrics
 
-    def _measure(self, metrics: Metrics, number: int, records: Array) -> None:
-        order = np.argsort(records["key"], kind="stable")
-        for area in np.flatnonzero(self.truths[number]).tolist():
-            true, neither = records["true"][order, area], records["neither"][order, area]
-            for threshold in range(len(THRESHOLDS)):
-                hits = np.flatnonzero((true & 1 << threshold)[neither & 1 << threshold == 0])
-                curve = _precision_by_recall(hits, self.truths[number, area])
-                metrics.average_precision[number, area, threshold] = curve.mean()
-                if area == threshold == 0:
-                    metrics.precision_by_recall[number] = curve
-        del order
+    def _count_truths(self, truths: Labels) -> None:
+        counted = matching.counted(truths)
+        np.add.at(self.truths, truths.classes, counted)
+        present, amounts = np.unique(truths.classes[counted[:, ANY_AREA]], return_counts=True)
+        self.images[present] += 1
+        if (amounts > self.cap).any():
+            self.crowded_images += 1
 
-        limits = [(0, 1), (0, 10), *((area, self.cap) for area in range(len(AREA_RANGES)))]
-        for column, (area, most) in enumerate(limits):
-            if truths := self.truths[number, area]:
-                true = records["true"][:, area][records["rank"] < most]
-                metrics.average_recall[number, column] = (
-                    np.unpackbits(true[true > 0].view(np.uint8)).sum() / len(THRESHOLDS) / truths
-                )
-        true, neither = records["true"][:, 0] & 1 > 0, records["neither"][:, 0] & 1 > 0
-        for counts, mask in ((metrics.true_by_confidence, true), (metrics.false_by_confidence, ~true & ~neither)):
-            keys = records["key"][mask]
-            keys.sort()
-            counts[number] = np.searchsorted(
-                keys, _key(CONFIDENCES.astype(np.float32)) | np.uint64(0xFFFFFFFF), "right"
-            )
+    def _file_by_class(self, records: Array, classes: Array) -> None:
+        content = records[np.argsort(classes, kind="stable")].tobytes()
+        present, amounts = np.unique(classes, return_counts=True)
+        start = 0
+        for number, amount in zip(present.tolist(), amounts.tolist(), strict=True):
+            end = start + amount * _RECORD.itemsize
+            self.records[number] += content[start:end]
+            start = end
 
 
-def _key(scores: Array) -> Array:
-    """Floats of one sign order as their bits do."""
-    key: Array = (~scores.view(np.uint32)).astype(np.uint64) << np.uint64(32)
-    return key
+def _keys(scores: Array, id_rank: int) -> Array:
+    """Floats of one sign order as their bits do, so the inverted bits of the score make a key's upper half."""
+    inverted = ~scores.astype(np.float32).view(np.uint32)
+    keys: Array = (inverted.astype(np.uint64) << np.uint64(32)) | np.uint64(id_rank)
+    return keys
+
+
+def _scores(keys: Array) -> Array:
+    inverted = (keys >> np.uint64(32)).astype(np.uint32)
+    scores: Array = (~inverted).view(np.float32)
+    return scores
+
+
+def _at_threshold(bits: Array, threshold: int) -> Array:
+    is_set: Array = (bits & (1 << threshold)) > 0
+    return is_set
+
+
+def _positives(records: Array) -> tuple[Array, Array]:
+    """One class's true and false positives at IoU 0.5, above each of CONFIDENCES."""
+    scores = _scores(records["key"])
+    is_true = _at_threshold(records["true"][:, ANY_AREA], _IOU_50)
+    is_ignored = _at_threshold(records["ignored"][:, ANY_AREA], _IOU_50)
+    return count_above(scores[is_true]), count_above(scores[~is_true & ~is_ignored])
+
+
+def _average_precision(records: Array, truths: Array) -> Array:
+    """(area ranges, thresholds), from one class's records and its truths in each range."""
+    result = np.full((len(AREA_RANGES), len(THRESHOLDS)), np.nan)
+    order = np.argsort(records["key"], kind="stable")
+    for area in np.flatnonzero(truths).tolist():
+        true, ignored = records["true"][order, area], records["ignored"][order, area]
+        for threshold in range(len(THRESHOLDS)):
+            is_true = _at_threshold(true, threshold)[~_at_threshold(ignored, threshold)]
+            result[area, threshold] = _precision_by_recall(np.flatnonzero(is_true), truths[area]).mean()
+    return result
 
 
 def _precision_by_recall(hits: Array, truths: int) -> Array:
-    """The best precision at or beyond each of RECALLS, from the places of the true detections among all."""
+    """The best precision at or beyond each of RECALLS, from the places of the true positives among all detections."""
     found = np.arange(1, len(hits) + 1)
-    envelope = np.maximum.accumulate((found / (hits + 1))[::-1])[::-1]
-    return np.append(envelope, 0)[np.searchsorted(found / truths, RECALLS)]
+    precision = found / (hits + 1)
+    envelope = np.maximum.accumulate(precision[::-1])[::-1]
+    first_to_reach = np.searchsorted(found / truths, RECALLS)
+    return np.append(envelope, 0)[first_to_reach]  # 0 beyond the highest recall
+
+
+def _average_recall(records: Array, truths: Array, scope: _RecallScope) -> float:
+    """One class's recall, averaged over the thresholds."""
+    if not truths[scope.area]:
+        return np.nan
+    true = records["true"][:, scope.area]
+    if scope.most_detections:
+        true = true[records["rank"] < scope.most_detections]
+    matches = np.unpackbits(true[true > 0].view(np.uint8)).sum()  # a bit for each threshold that is met
+    return float(matches / len(THRESHOLDS) / truths[scope.area])
 
 
 def _mean(values: Array) -> float | None:

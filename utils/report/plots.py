@@ -8,10 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from boxwright.utils.boxes import Array, to_centres
+from boxwright.utils.boxes import to_centres
 from boxwright.utils.data.split import Split
-from boxwright.utils.evaluation.metrics import CONFIDENCES, RECALLS, Metrics
-from boxwright.utils.evaluation.mistakes import MISTAKE_CONFIDENCE
 from boxwright.utils.report.drawing import colour
 from boxwright.utils.report.fonts import font_for, legible
 from boxwright.utils.system import files
@@ -38,7 +36,8 @@ def figure(
     style: Any = {
         "font.family": families,
         "font.size": 9,
-        "text.parse_math": False,
+        "text.parse_math": False,  # a name is text, whatever dollars it has and whatever the user's matplotlibrc says
+        "text.usetex": False,
         "axes.spines.top": False,
         "axes.spines.right": False,
     }
@@ -99,77 +98,11 @@ def labels(path: Path, split: Split, boxes_per_class: Mapping[str, int], image_s
         by_size.set(title=f"sizes at {image_size} px", xlabel="width", ylabel="height", xlim=(0, None), ylim=(0, None))
 
 
-def curves(folder: Path, metrics: Metrics) -> None:
-    """Precision against recall, and precision, recall and F1 against confidence, at IoU 0.5."""
-    by_confidence = metrics.curves()
-    plots: list[tuple[str, str, str, Array, Array]] = [
-        ("PR", "recall", "precision", RECALLS, metrics.precision_by_recall)
-    ]
-    plots += [
-        (stem, "confidence", key, CONFIDENCES, by_confidence[key.lower()])
-        for stem, key in (("F1", "F1"), ("P", "precision"), ("R", "recall"))
-    ]
-    present = np.flatnonzero(metrics.truths).tolist()
-    named = len(present) <= 20
-    for stem, x_label, y_label, x, values in plots:
-        with figure(folder / f"{stem}_curve.png", 1, 1, (8, 5), metrics.names if named else ()) as (axes,):
-            lines = [
-                axes.plot(x, values[number], lw=1, color=class_colour(number) if named else "0.8")[0]
-                for number in present[:200]
-            ]
-            mean = values[present].mean(0)
-            (overall,) = axes.plot(x, mean, lw=2.5, color="black")
-            note = {"PR": f": mAP50 {mean.mean():.3f}", "F1": f": {mean.max():.2f} at {x[mean.argmax()]:.3f}"}.get(
-                stem, ""
-            )
-            titles = (
-                [
-                    short_name(metrics.names[number]) + (f": {values[number].mean():.3f}" if stem == "PR" else "")
-                    for number in present
-                ]
-                if named
-                else []
-            )
-            axes.legend(
-                [overall, *lines[: len(titles)]],
-                [f"all classes{note}", *titles],
-                loc="upper left",
-                bbox_to_anchor=(1, 1),
-                frameon=False,
-            )
-            axes.set(xlabel=x_label, ylabel=y_label, xlim=(0, 1), ylim=(0, 1.02))
-
-
-def confusion(path: Path, metrics: Metrics) -> None:
-    shown = [*sorted(np.argsort(-metrics.truths, kind="stable")[:MOST_CLASSES].tolist()), -1]
-    counts = np.array([[metrics.confusion[true, predicted] for true in shown] for predicted in shown])
-    shares = counts / np.maximum(counts.sum(0), 1)
-    names = [metrics.names[number] for number in shown[:-1]]
-    side = 4.5 + 0.2 * len(shown)
-    with figure(path, 1, 1, (side + 1, side), names) as (axes,):
-        axes.figure.colorbar(axes.imshow(shares, cmap="Blues", vmin=0, vmax=1), label="share of the column")
-        for row, column in zip(*counts.nonzero(), strict=True):
-            axes.text(
-                column,
-                row,
-                counts[row, column],
-                ha="center",
-                va="center",
-                fontsize=8,
-                color="white" if shares[row, column] > 0.5 else "black",
-            )
-        ticks = [*map(short_name, names), "background"]
-        axes.set_xticks(range(len(shown)), ticks, rotation=45, ha="right")
-        axes.set_yticks(range(len(shown)), ticks)
-        scope = f", the {len(names)} most common classes" if len(names) < len(metrics.names) else ""
-        axes.set(
-            xlabel="true", ylabel="predicted", title=f"boxes at confidence {MISTAKE_CONFIDENCE} and IoU 0.5{scope}"
-        )
-
-
 def short_name(name: str) -> str:
+    """A class's name as a plot shows it. Long names often differ only at their ends, so the middle is cut."""
     text = legible(name)
-    return text if len(text) <= _MOST_NAME else text[: _MOST_NAME - 3] + "..."
+    kept = (_MOST_NAME - len("...")) // 2
+    return text if len(text) <= _MOST_NAME else f"{text[:kept]}...{text[-kept:]}"
 
 
 def class_colour(number: int) -> tuple[float, ...]:

@@ -1,111 +1,140 @@
 """The reports of a validation: the table on the console, and the files."""
 
-from collections.abc import Callable, Iterator
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from boxwright.utils.boxes import Detections
-from boxwright.utils.data.samples.batches import Batch, ValidationBatches
-from boxwright.utils.evaluation.metrics import CONFIDENCES, Metrics
-from boxwright.utils.evaluation.mistakes import MISTAKE_CONFIDENCE, OUTCOMES
-from boxwright.utils.report import drawing, plots, tables
+from boxwright.utils.data.samples.batches import ValidationBatches
+from boxwright.utils.data.split import Split
+from boxwright.utils.evaluation.confidence import CONFIDENCES
+from boxwright.utils.evaluation.metrics import Metrics
+from boxwright.utils.evaluation.mistakes import BACKGROUND, OUTCOMES, Mistakes
+from boxwright.utils.report import drawing, tables, validation_plots
+from boxwright.utils.report.drawing import Panel
+from boxwright.utils.report.validation_plots import unlike_any_class
 from boxwright.utils.system import console, files
 
+Detect = Callable[[Sequence[int]], Mapping[int, Detections]]  # what detect.py finds in some images of the split
+
 WORST_IMAGES = 16
-_MOST_CLASSES = 50
+_MOST_CLASSES = 50  # on the console
+_MOST_STEM = 60  # characters of an image's name in that of its picture
 _COLUMNS = {"precision": "precision", "recall": "recall", "map50": "mAP50", "map": "mAP50-95"}
+_LISTED_CONFIDENCES = np.searchsorted(CONFIDENCES, np.arange(1, 20) / 20).tolist()  # the places of 0.05, 0.1... 0.95
 
 
 def number(value: float | None) -> str:
     return "n/a" if value is None else f"{value:.3f}"
 
 
+def report(
+    folder: Path, metrics: Metrics, batches: ValidationBatches, detect: Detect | None, every_class: bool = False
+) -> None:
+    """Show the figures and write them. Without `detect`, nothing is drawn."""
+    assert metrics.mistakes is not None
+    show(metrics, every_class)
+    write(folder, metrics, metrics.mistakes, batches.store.split)
+    if detect:
+        draw(folder, metrics.mistakes, batches, detect)
+
+
 def show(metrics: Metrics, every_class: bool = False) -> None:
+    """Print the table of classes, and what limits its figures."""
     summary = metrics.summary()
     classes = {name: row for name, row in summary["per_class"].items() if row["boxes"]}
-    listed = list(classes.items()) if every_class or 1 < len(classes) <= _MOST_CLASSES else []
-    rows = [
-        (name, row["images"], row["boxes"], *(number(row[key]) for key in _COLUMNS))
-        for name, row in [("all", summary), *listed]
-    ]
-    console.table([("class", "images", "boxes", *_COLUMNS.values()), *rows], ">")
+    pooled = summary | {"precision": summary["pooled_precision"], "recall": summary["pooled_recall"]}
+    rows = {unlike_any_class("all", classes): pooled}
+    if len(classes) > 1:
+        rows[unlike_any_class("mean", classes)] = summary | {"images": "", "boxes": ""}
+    if every_class or 1 < len(classes) <= _MOST_CLASSES:
+        rows |= classes
+    cells = [(name, row["images"], row["boxes"], *(number(row[key]) for key in _COLUMNS)) for name, row in rows.items()]
+    console.table([("class", "images", "boxes", *_COLUMNS.values()), *cells], ">")
+
     if metrics.map is None:
         console.notice("this split has no labels, so mAP is unavailable.")
     else:
-        console.say(f"  Precision and recall are at confidence {summary['best_f1_confidence']:g}, where F1 is best.")
+        confidence = summary["best_f1_confidence"]
+        console.say(f"  Precision and recall are those of detect.py at confidence {confidence:g}, where F1 is best.")
     if metrics.crowded_images:
         console.notice(
             f"more than {metrics.cap} objects of one class are in {console.count(metrics.crowded_images, 'image')}. "
-            "COCO's mAP counts only that "
-            "many detections, so it understates this model. Raise the limit with --metric-cap."
+            "COCO's mAP counts only that many detections, so it understates this model. "
+            "Raise the limit with --metric-cap."
         )
+    if metrics.mistakes and metrics.mistakes.unreadable_images:
+        unreadable = console.count(metrics.mistakes.unreadable_images, "image")
+        console.warn(f"{unreadable} could not be read, and the objects there count as missed.")
 
 
-def write(folder: Path, metrics: Metrics, batches: ValidationBatches) -> None:
+def write(folder: Path, metrics: Metrics, mistakes: Mistakes, split: Split) -> None:
+    """Write the figures as JSON and CSV."""
     files.write_json(folder / "metrics.json", metrics.summary() | {"milliseconds_an_image": metrics.milliseconds})
-    split = batches.store.split
-    tables.write_csv(
-        folder / "images.csv",
-        ("image", *OUTCOMES),
-        ((split.path(image), *metrics.outcomes[image]) for image in _worst_first(metrics)),
-    )
-    tables.write_csv(
-        folder / "thresholds.csv",
-        ("class", "confidence", "precision", "recall", "false_per_image"),
-        _thresholds(metrics),
-    )
+    by_image = ((split.path(image), *mistakes.outcomes[image]) for image in mistakes.worst_first())
+    tables.write_csv(folder / "images.csv", ("image", *OUTCOMES), by_image)
+    columns = ("class", "confidence", "precision", "recall", "false_per_image")
+    tables.write_csv(folder / "thresholds.csv", columns, _threshold_rows(mistakes))
+    tables.write_csv(folder / "confusion_matrix.csv", ("true", "predicted", "boxes"), _confusion_rows(mistakes))
 
 
-def draw(
-    folder: Path, metrics: Metrics, batches: ValidationBatches, detect: Callable[[Batch], list[Detections]]
-) -> None:
+def draw(folder: Path, mistakes: Mistakes, batches: ValidationBatches, detect: Detect) -> None:
     """The plots, the first batch, and the worst images with their labels on the left and predictions on the right."""
+    if mistakes.counts.truths.any():
+        validation_plots.curves(folder, mistakes)
+        validation_plots.confusion(folder / "confusion_matrix.png", mistakes)
 
-    def tiles(batch: Batch) -> Iterator[tuple[Any, Any]]:
-        for pixels, (image,), found in zip(batch.images.numpy(), batch.sources, detect(batch), strict=True):
-            found, placement = found.select(found.scores >= MISTAKE_CONFIDENCE), batches.placement(image)
-            labels = batches.store.split.labels(image).trainable
-            truths = drawing.as_detections(placement.to_canvas(labels.boxes), labels.classes, metrics.names)
-            yield (
-                drawing.Panel(pixels, truths),
-                drawing.Panel(
-                    pixels, Detections(placement.to_canvas(found.boxes), found.scores, found.classes, found.names), True
-                ),
-            )
+    first_batch = batches.members(0)[: drawing.SHEET_IMAGES]
+    mistake_counts = mistakes.by_image
+    worst = [image for image in mistakes.worst_first()[:WORST_IMAGES] if mistake_counts[image]]
+    shown = sorted({*first_batch, *worst})
+    found = detect(shown)
+    labelled, predicted = {}, {}
+    for image in shown:
+        labelled[image], predicted[image] = _panels(batches, image, found.get(image), mistakes.names)
 
-    if metrics.truths.any():
-        plots.curves(folder, metrics)
-        plots.confusion(folder / "confusion_matrix.png", metrics)
-    truths, predictions = zip(*tiles(batches.gather(batches.members(0)[: drawing.SHEET_IMAGES])), strict=True)
-    drawing.write_sheet(folder / "val_batch0_labels.jpg", truths)
-    drawing.write_sheet(folder / "val_batch0_pred.jpg", predictions)
+    drawing.write_sheet(folder / "val_batch0_labels.jpg", [labelled[image] for image in first_batch])
+    drawing.write_sheet(folder / "val_batch0_pred.jpg", [predicted[image] for image in first_batch])
     for earlier in (folder / "worst").glob("[0-9][0-9]_*.jpg"):
         earlier.unlink()
-    for rank, image in enumerate(_worst_first(metrics)[:WORST_IMAGES].tolist(), 1):
-        if metrics.outcomes[image, 1:].any():
-            name = f"{rank:02}_{Path(batches.store.split.path(image)).stem[:60]}.jpg"
-            drawing.write_sheet(folder / "worst" / name, next(tiles(batches.gather([image]))))
+    for rank, image in enumerate(worst, 1):
+        stem = Path(batches.store.split.path(image)).stem[:_MOST_STEM]
+        drawing.write_sheet(folder / "worst" / f"{rank:02}_{stem}.jpg", [labelled[image], predicted[image]])
 
 
-def _worst_first(metrics: Metrics) -> Any:
-    return np.argsort(-metrics.outcomes[:, 1:].sum(1), kind="stable")
+def _panels(
+    batches: ValidationBatches, image: int, found: Detections | None, names: Sequence[str]
+) -> tuple[Panel, Panel]:
+    """An image with its labels, and the same with its detections."""
+    (pixels,) = batches.gather([image]).images.numpy()
+    placement = batches.placement(image)
+    labels = batches.store.split.labels(image).trainable
+    truths = drawing.as_detections(placement.to_canvas(labels.boxes), labels.classes, names)
+    if found is None:
+        found = drawing.as_detections(np.zeros((0, 4)), np.zeros(0), names)
+    on_canvas = dataclasses.replace(found, boxes=placement.to_canvas(found.boxes))
+    return Panel(pixels, truths), Panel(pixels, on_canvas, with_scores=True)
 
 
-def _thresholds(metrics: Metrics) -> Iterator[tuple[Any, ...]]:
-    """Every twentieth of confidence, for all classes pooled and then for each."""
-    true, false = metrics.true_by_confidence, metrics.false_by_confidence
-    for name, hits, misses, truths in [
-        ("all", true.sum(0), false.sum(0), metrics.truths.sum()),
-        *zip(metrics.names, true, false, metrics.truths, strict=True),
-    ]:
-        for at in range(50, len(CONFIDENCES) - 1, 50):
-            detected = hits[at] + misses[at]
-            yield (
-                name,
-                CONFIDENCES[at],
-                hits[at] / detected if detected else None,
-                hits[at] / truths if truths else None,
-                misses[at] / len(metrics.outcomes),
-            )
+def _threshold_rows(mistakes: Mistakes) -> Iterator[tuple[Any, ...]]:
+    """Every twentieth of confidence, for all classes pooled and then for each that has labels or detections."""
+    counts = mistakes.counts
+    is_listed = (counts.truths > 0) | (counts.false[:, _LISTED_CONFIDENCES[0]] > 0)
+    listed = counts.select(is_listed)
+    names = [mistakes.names[number] for number in listed.classes.tolist()]
+    for row_names, part in (([unlike_any_class("all", names)], counts.pooled()), (names, listed)):
+        precision, recall = part.precision(), part.recall()
+        false_per_image = part.false / len(mistakes.outcomes)
+        for row, name in enumerate(row_names):
+            for at in _LISTED_CONFIDENCES:
+                yield name, CONFIDENCES[at], precision[row, at], recall[row, at], false_per_image[row, at]
+
+
+def _confusion_rows(mistakes: Mistakes) -> Iterator[tuple[str, str, int]]:
+    """The cells of the confusion matrix that are not 0."""
+    names = dict(enumerate(mistakes.names)) | {BACKGROUND: unlike_any_class("background", mistakes.names)}
+    for (true_class, predicted), count in sorted(mistakes.confusion.items()):
+        yield names[true_class], names[predicted], count
