@@ -10,6 +10,8 @@ import layouts
 import pytest
 from layouts import EXPECTED, LABEL, TRAIN_JSON, content, edit, load, put, put_image, refusal
 
+from boxwright.utils.system import files, ownership
+
 TWINS = ["caf\u00e9", "cafe\u0301"]
 
 
@@ -174,3 +176,14 @@ def test_originals_and_crops_in_an_output_folder_are_data(capsys):
     put_image("out/crops/cat/e.jpg")
     put("out/.boxwright", "")
     assert len(load("out").splits["train"].index) == 5 and "Warning: /" not in capsys.readouterr().out
+
+
+def test_a_ledger_tells_drawn_pictures_from_originals_in_the_same_place(capsys):
+    layouts.yolo()
+    folder = Path("set/images/train/more")
+    put_image(folder / "e.jpg")
+    ownership.claim_folder(folder, [])
+    assert "e" in content(load("set"))["train"] and "Warning" not in capsys.readouterr().out
+    with files.atomic(folder / "drawn" / "f.jpg") as file:
+        file.write((folder / "e.jpg").read_bytes())
+    assert list(content(load("set"))["train"]) == ["a", "b", "c", "e"] and "more/drawn" in capsys.readouterr().out

@@ -22,7 +22,7 @@ WARNINGS = {
     "size_mismatch": "images whose labels state another size; the boxes are taken as pixels of the image",
     "turned": "images whose labels state width and height swapped; a new run draws them into turned/",
     "shared_label": "images that share a label file with another",
-    "black": "16-bit images that come out black in 8 bits; stretch their values",
+    "black": "images that read as blank, because of the range of their values or their transparency",
     "unsupported": "images in a format that cannot be read; convert them to JPEG or PNG",
     "drawn": "folders of pictures that our commands drew, which are no data and are left out",
 }
