@@ -8,6 +8,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 import pytest
+from helpers import wait_for
 from layouts import put
 
 from boxwright.utils.errors import Failure, InputError
@@ -68,10 +69,15 @@ def test_an_address_that_never_answers_is_announced_and_refused(monkeypatch, cap
 
 
 def test_a_file_that_blocks_for_ever_is_given_up(monkeypatch, capsys):
-    for name in ("SILENT_SECONDS", "GIVE_UP_SECONDS", "_JOIN_SECONDS"):
-        monkeypatch.setattr(reader, name, 0.1)
+    for name, seconds in {"SILENT_SECONDS": 0.1, "GIVE_UP_SECONDS": 1, "_JOIN_SECONDS": 0}.items():
+        monkeypatch.setattr(reader, name, seconds)
     os.mkfifo("a.jpg")
-    with pytest.raises(Failure, match=r"a\.jpg: nothing came from it"):
-        frames_of("a.jpg")
-    assert "waiting for" in capsys.readouterr().out
+    cv2.imwrite("0.jpg", np.zeros((8, 8), np.uint8))
+    frames = []
+    opened = reader.Reader(find_sources(".", Path("runs")), 1)
+    with pytest.raises(Failure, match=r"a\.jpg: nothing came from it"), opened:
+        for batch in opened.batches(lambda: False):
+            frames += batch
+    assert len(frames) == 1 and "waiting for" in capsys.readouterr().out
     Path("a.jpg").open("wb").close()  # lets the thread end
+    wait_for(lambda: "skipped" in capsys.readouterr().out)

@@ -94,7 +94,8 @@ class Reader:
             for thread in self._threads:
                 thread.watch()
             all_ended = len(ends) == len(self._threads)
-            has_caught_up = self._has_streams and self._queue.empty()
+            is_slow = any(thread.seconds_waited > SILENT_SECONDS for thread in self._threads)
+            has_caught_up = (self._has_streams or is_slow) and self._queue.empty()
             if frames and (len(frames) == BATCH_SIZE or all_ended or has_caught_up):
                 yield frames
                 frames = []

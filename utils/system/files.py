@@ -88,10 +88,10 @@ def _replace(temporary: Path, path: Path, is_report: bool) -> None:
                 return
             time.sleep(delay)
         temporary.replace(path)
-    except PermissionError:
+    except OSError as error:
         if not is_report:
             raise
-        console.warn(f"{path} is held by another program, and is left as it is for now.")
+        console.warn(f"{path} is left as it is for now: {error.strerror}. It may be held by another program.")
 
 
 @contextmanager
