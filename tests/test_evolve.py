@@ -191,6 +191,9 @@ def test_a_history_of_the_first_release_resumes(tiny):
     put(SEARCH / "history.jsonl", json.dumps(header) + "\n" + "".join(rest))
     command(resume=SEARCH, evolve=3)
     assert [row["status"] for row in check_trials(3)] == ["finished"] * 3
+    put(SEARCH / "weights" / "best.pt", "somebody's own")
+    with pytest.raises(InputError, match="would write over it"):
+        train.run(resume=SEARCH, evolve=4)
 
 
 def genes(head="anchor_free", classes=3, hyp=None, **options):

@@ -21,7 +21,7 @@ from boxwright.utils.run import resume
 from boxwright.utils.run.batch_size import usual_batch_size
 from boxwright.utils.run.feed import cache_images, open_dataset
 from boxwright.utils.run.hyps import load_hyp
-from boxwright.utils.system import console, files, processes
+from boxwright.utils.system import console, files, ownership, processes
 from boxwright.utils.system.dist import World
 from boxwright.utils.training.network import Execution
 from boxwright.utils.training.recipe import Recipe
@@ -71,6 +71,7 @@ def search(given: dict[str, Any], world: World, stop: processes.Stop, train: Tra
     with history.locked(stop):
         if not history.header:
             history.append("search", **header, space=_space(config, hyp, dataset, model))
+        ownership.record(history.path)
         _require_same_search(header, history)
         if config.evolve and config.evolve > history.target:
             history.append("target", trials=config.evolve)
@@ -128,8 +129,9 @@ def _fill_caches(config: TrainOptions, dataset: Dataset, world: World) -> TrainO
 
 def _folder(config: TrainOptions) -> Path:
     if config.resume:
+        ownership.claim_folder(Path(config.resume), ownership.SEARCH_FILES)
         return Path(config.resume)
-    return files.output_folder(config.runs_folder, config.name, config.exist_ok)
+    return files.output_folder(config.runs_folder, config.name, config.exist_ok, ownership.SEARCH_FILES)
 
 
 def _space(config: TrainOptions, hyp: Hyp, dataset: Dataset, model: ModelFacts) -> Space:

@@ -197,8 +197,8 @@ class Search:
         self._require_same_inputs(trial)
         is_best = all(planning.rank_key(result) > planning.rank_key(other) for _, other in self.history.trials)
         if is_best and result.status == "finished" and not trial.job.is_retraining and not self.config.nosave:
-            (self.folder / "weights").mkdir(exist_ok=True)
-            (trial.folder / "weights" / "best.pt").replace(self.folder / "weights" / "best.pt")
+            with files.atomic(self.folder / "weights" / "best.pt") as file:
+                file.write((trial.folder / "weights" / "best.pt").read_bytes())
         self.history.append("end", key=trial.job.key, result=result)
 
     def _give_up_if_hopeless(self, device: str) -> None:
@@ -237,6 +237,7 @@ class Search:
 
     def _write_outputs(self) -> None:
         files.sweep(self.folder, "*evolve*")
+        files.sweep(self.folder / "weights")
         results.write_tables(self.folder, self.history, self.space, self.hyp, self.config)
         if not self.config.noplots:
             results.draw(self.folder / "evolve.png", self.history, self.space)
