@@ -82,7 +82,12 @@ class Detector(nn.Module):
         """A copy for inference, with BatchNorm folded into the convolutions."""
         model = copy.deepcopy(self).eval().requires_grad_(False)
         fusing.fuse(model)
+        model.head.prepare_for_inference()
         return model
+
+    def use_end_to_end(self) -> None:
+        """Make a fused model predict with its end-to-end branch, which needs top-k and no NMS. It may be refused."""
+        self.head.use_end_to_end()
 
     def load_unfused(self, source: "Detector") -> None:
         """Give this fused model the weights of `source.fused()`, in place. They must have one architecture."""

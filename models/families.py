@@ -14,10 +14,10 @@ from boxwright.utils.system.text import Mapping
 
 FORMAT = 1
 FOLDER = Path(__file__).resolve().parent
-_SIZED_NAME = re.compile(r"(.*?\d+)([nsmlx])(6?)(u?(?:[-_.].*)?)")
+_SIZED_NAME = re.compile(r"(.*?\d+)([nsmlx]|(?<=10)b)(6?)(u?(?:[-_.].*)?)")
 _KEYS = ("format", "base", "activation", "scales", "layers", "head")
 _SCALE_KEYS = ("depth", "width", "max_channels")
-_PACKAGED = ("yolov5{}", "yolov5{}6", "yolov5{}u", "yolov8{}", "yolo11{}")
+_PACKAGED = ("yolov5{}", "yolov5{}6", "yolov5{}u", "yolov8{}", "yolov10{}", "yolo11{}", "yolo12{}", "yolo26{}")
 
 
 def find(name: str) -> tuple[Path, str]:
@@ -32,7 +32,7 @@ def find(name: str) -> tuple[Path, str]:
     for candidate in candidates:
         if candidate.is_file():
             return candidate, letter
-    sized = [f"{pattern.format(size)}.yaml" for pattern in _PACKAGED for size in "nsmlx"]
+    sized = [f"{pattern.format(size)}.yaml" for pattern in _PACKAGED for size in "nsmlx"] + ["yolov10b.yaml"]
     raise InputError("no such file", f"Check the path, or name a packaged model. {suggest(path.name, sized)}", name)
 
 
@@ -65,22 +65,28 @@ def read(content: Mapping, name: str, letter: str, plugin: Plugin) -> ModelSpec:
 class _Size(NamedTuple):
     """One row of `scales`."""
 
+    letter: str
     scale: Scale
     arguments: dict[str, Any]  # its other keys, which replace the value in every layer that states one of that name
 
 
 def _size(scales: dict[str, Any], letter: str) -> _Size:
     if not scales:
-        return _Size(Scale(), {})
+        return _Size(letter, Scale(), {})
     letter = letter or next(iter(scales))
     if letter not in scales:
         raise InputError(f"it has no size '{letter}'", suggest(letter, scales))
     row = dict(scales[letter])
     factors = {key: checked(key, row.pop(key), float, 0.01, 1e5) for key in _SCALE_KEYS if key in row}
-    return _Size(Scale(**factors), row)
+    return _Size(letter, Scale(**factors), row)
 
 
 def _layer(entry: dict[str, Any], line: int, size: _Size, numbers: dict[str, int], plugin: Plugin) -> Layer:
+    entry = dict(entry)
+    # `sizes: {lx: {block: ...}}` changes this one layer in the sizes with those letters.
+    for letters, changes in entry.pop("sizes", {}).items():
+        if size.letter and size.letter in letters:
+            entry |= changes
     sources = _sources(entry.get("from", "previous"), numbers)
     arguments = {
         key: size.arguments.get(key, value) for key, value in entry.items() if key not in ("block", "from", "name")

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from boxwright.models.blocks.conv import Conv
+from boxwright.models.blocks.conv import Conv, LargeKernelConv
 
 
 def fuse(model: nn.Module) -> None:
     """Fuse a model that is in eval mode, in place."""
     for module in list(model.modules()):
-        if isinstance(module, Conv):
+        if isinstance(module, Conv | LargeKernelConv):
             module.fuse()
 
 
@@ -20,6 +20,10 @@ def fuse(model: nn.Module) -> None:
 def copy_fused(source: nn.Module, fused: nn.Module, norm_eps: float) -> None:
     """Give `fused` the weights that `fuse` would leave in `source`."""
     values = _tensors_by_name(source) | _folded_weights(source, norm_eps)
+    for name, module in source.named_modules():
+        if isinstance(module, LargeKernelConv):
+            values[f"{name}.large.conv.weight"] += module.widen(values[f"{name}.small.conv.weight"])
+            values[f"{name}.large.conv.bias"] += values[f"{name}.small.conv.bias"]
     own = _tensors_by_name(fused)
     torch._foreach_copy_(list(own.values()), [values[name] for name in own])
 

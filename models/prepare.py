@@ -59,5 +59,5 @@ def _choose_spec(start: Start, source: Detector | None, hyp: Hyp, class_count: i
         spec = weights.read_spec(start.cfg or DEFAULT_CFG, start.plugin)
     if spec.name.endswith(".cfg") and (is_darknet or start.cfg):
         darknet.tell_unused(spec.name, class_count)
-    source_head = source.spec.head if source and source.spec.layers == spec.layers else None
+    source_head = source.spec.head if source and spec.has_layers_of(source.spec) else None
     return spec.with_head(spec.head.for_run(hyp, source_head))

@@ -10,7 +10,7 @@ from boxwright.utils.system import console, files
 # The address and the licence, by the pattern of the names.
 _RELEASES = {
     r"yolov5[nsmlx]6?\.pt": ("https://github.com/ultralytics/yolov5/releases/download/v7.0", "GPL-3.0"),
-    r"(yolov5[nsmlx]6?u|yolov8[nsmlx]|yolo11[nsmlx])\.pt": (
+    r"(yolov5[nsmlx]6?u|yolo(v8|11|12|26)[nsmlx]|yolov10[nsmblx])\.pt": (
         "https://github.com/ultralytics/assets/releases/download/v8.4.0",
         "AGPL-3.0",
     ),

@@ -24,6 +24,8 @@ _LIMITS = {
     "groups": (1, 16384),
     "repeats": (1, 64),
     "expansion": (0.01, 8),
+    "mlp_ratio": (0.1, 8),
+    "areas": (-1, 64),  # the peers write -1 where a block has no attention
     "probability": (0, 0.99),
     "factor": (1, 8),
     "padding": (0, 64),
@@ -68,6 +70,14 @@ class ModelSpec:
             for name in layer.activations.values():
                 _check_activation(name, layer.line)
         _check_sources(self.head.sources, len(self.layers))
+
+    def has_layers_of(self, other: "ModelSpec") -> bool:
+        """Whether both wire the same blocks of the same widths. Files differ in which defaults they write out."""
+
+        def outline(spec: ModelSpec) -> list[tuple[object, ...]]:
+            return [(layer.block, layer.sources, layer.arguments.get("channels")) for layer in spec.layers]
+
+        return outline(self) == outline(other)
 
     def with_head(self, head: HeadSpec) -> "ModelSpec":
         return dataclasses.replace(self, head=head)

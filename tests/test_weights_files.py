@@ -115,13 +115,43 @@ def test_a_checkpoint_that_would_call_anything_else_is_refused():
     assert not Path("ran").exists()
 
 
-@pytest.mark.parametrize("name", ["yolov5n.pt", "yolo11-narrow-bccd.pt"])
+@pytest.mark.parametrize("name", ["yolov5n.pt", "yolo26-narrow-bccd.pt"])
 def test_a_fused_checkpoint_gives_the_same_outputs_and_warns_when_trained(shared, resave, name, capsys):
     expected = predictions(shared / "weights" / name, noise())
     torch.testing.assert_close(predictions(resave(fuse, name), noise()), expected, atol=1e-3, rtol=1e-4)
     assert "fusing" not in capsys.readouterr().out
     read_for_transfer("changed.pt", "", NO_PLUGIN)
     assert "saved after fusing" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("dropped", ["", "one2one_"], ids=["one-to-many", "one-to-one"])
+def test_a_fused_yolov10_runs_the_branch_that_is_left(shared, resave, dropped):
+    def change(checkpoint):
+        fuse(checkpoint)
+        head = checkpoint["model"].model[-1]
+        head._modules.update({f"{dropped}cv2": None, f"{dropped}cv3": None})
+        for module in [module for module in checkpoint["model"].modules() if hasattr(module, "conv1")]:
+            module.conv, small = module.conv.conv, module._modules.pop("conv1").conv
+            module.conv.weight.data[..., 2:5, 2:5] += small.weight
+            module.conv.bias.data += small.bias
+
+    original = read_weights(str(shared / "weights" / "yolov10-narrow-bccd.pt")).fused()
+    if not dropped:
+        original.use_end_to_end()
+    actual = predictions(resave(change, "yolov10-narrow-bccd.pt"), noise())
+    torch.testing.assert_close(actual, torch.cat(original.predict(noise()), 2), atol=1e-3, rtol=1e-4)
+
+
+def test_a_bias_before_batchnorm_as_in_released_yolo12_files_is_kept(shared, resave):
+    def change(checkpoint):
+        for name, module in checkpoint["model"].float().named_modules():
+            if name.endswith("attn.pe"):
+                module.conv.bias = torch.nn.Parameter(torch.ones(module.conv.out_channels))
+                module.bn.running_mean += 1
+
+    name = "yolo12-narrow-bccd.pt"
+    expected = predictions(shared / "weights" / name, noise())
+    torch.testing.assert_close(predictions(resave(change, name), noise()), expected, atol=1e-3, rtol=1e-4)
 
 
 def with_channels(count):

@@ -56,3 +56,17 @@ class C2PSA(Block):
     def forward(self, x: Tensor) -> Tensor:
         plain, attended = self.enter(x).chunk(2, 1)
         return self.merge(torch.cat([plain, self.units(attended)], 1))
+
+
+class PSA(AttentionUnit):
+    """YOLOv10's forerunner of C2PSA, with one unit."""
+
+    def __init__(self, inputs: int, channels: int, expansion: float = 0.5) -> None:
+        hidden = int(inputs * expansion)
+        super().__init__(hidden)
+        self.enter = Conv(inputs, 2 * hidden)
+        self.merge = Conv(2 * hidden, channels)
+
+    def forward(self, x: Tensor) -> Tensor:
+        plain, attended = self.enter(x).chunk(2, 1)
+        return self.merge(torch.cat([plain, super().forward(attended)], 1))

@@ -4,6 +4,7 @@ import math
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from boxwright.models.blocks.base import Block
 
@@ -66,3 +67,44 @@ class GhostConv(Block):
     def forward(self, x: Tensor) -> Tensor:
         x = self.enter(x)
         return torch.cat([x, self.ghost(x)], 1)
+
+
+class SCDown(Block):
+    """Changes the channels and then shrinks the map, in two cheap steps."""
+
+    def __init__(self, inputs: int, channels: int, kernel: int = 3, stride: int = 2) -> None:
+        super().__init__()
+        self.enter = Conv(inputs, channels)
+        self.leave = DepthwiseConv(channels, channels, kernel, stride, linear=True)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.leave(self.enter(x))
+
+
+class LargeKernelConv(Block):
+    """A depthwise 7 x 7 with a 3 x 3 beside it, which fusing adds to its middle."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.large = DepthwiseConv(channels, channels, 7, linear=True)
+        self.small: Conv | None = DepthwiseConv(channels, channels, 3, linear=True)
+        self.activation = nn.SiLU()
+
+    def forward(self, x: Tensor) -> Tensor:
+        result: Tensor = self.activation(self.large(x) if self.small is None else self.large(x) + self.small(x))
+        return result
+
+    def fuse(self) -> None:
+        if self.small is None:
+            return
+        self.large.fuse()
+        self.small.fuse()
+        large, small = self.large.conv, self.small.conv
+        assert large.bias is not None and small.bias is not None
+        large.weight.detach().add_(self.widen(small.weight))
+        large.bias.detach().add_(small.bias)
+        self.small = None
+
+    @staticmethod
+    def widen(small_kernel: Tensor) -> Tensor:
+        return functional.pad(small_kernel, (2, 2, 2, 2))

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor, nn
 
+from boxwright.models.blocks.attention import AttentionUnit
 from boxwright.models.blocks.base import Block, chain
-from boxwright.models.blocks.conv import Conv, DepthwiseConv, GhostConv
+from boxwright.models.blocks.conv import Conv, DepthwiseConv, GhostConv, LargeKernelConv
 
 
 class Bottleneck(Block):
@@ -106,17 +107,63 @@ class C2f(Block):
 
 
 class C3k2(C2f):
-    """C2f with narrow bottlenecks or, if `nested`, a small C3 as each unit."""
+    """C2f with narrow bottlenecks. With `attention` each is followed by that, and with `nested` a unit is a C3."""
 
     def __init__(
-        self, inputs: int, channels: int, repeats: int = 1, nested: bool = False, expansion: float = 0.5
+        self,
+        inputs: int,
+        channels: int,
+        repeats: int = 1,
+        nested: bool = False,
+        expansion: float = 0.5,
+        attention: bool = False,
+        groups: int = 1,
+        residual: bool = True,
     ) -> None:
         super().__init__(inputs, channels, repeats, expansion=expansion)
         hidden = int(channels * expansion)
-        self.units = nn.ModuleList(
-            C3(hidden, hidden, 2, first_kernel=3) if nested else Bottleneck(hidden, hidden, first_kernel=3)
-            for _ in range(repeats)
+
+        def unit() -> nn.Module:
+            if nested and not attention:
+                return C3(hidden, hidden, 2, residual, groups, first_kernel=3)
+            bottleneck = Bottleneck(hidden, hidden, residual, groups, first_kernel=3)
+            return nn.Sequential(bottleneck, AttentionUnit(hidden)) if attention else bottleneck
+
+        self.units = nn.ModuleList(unit() for _ in range(repeats))
+
+
+class CIB(Block):
+    """YOLOv10's compact inverted block: depthwise and 1 x 1 convolutions in turn, twice as wide in the middle."""
+
+    def __init__(self, channels: int, residual: bool, large_kernel: bool) -> None:
+        super().__init__()
+        wide = 2 * channels
+        self.residual = residual
+        self.convs = nn.Sequential(
+            DepthwiseConv(channels, channels, 3),
+            Conv(channels, wide),
+            LargeKernelConv(wide) if large_kernel else DepthwiseConv(wide, wide, 3),
+            Conv(wide, channels),
+            DepthwiseConv(channels, channels, 3),
         )
+
+    def forward(self, x: Tensor) -> Tensor:
+        y: Tensor = self.convs(x)
+        return x + y if self.residual else y
+
+
+class C2fCIB(C2f):
+    def __init__(
+        self,
+        inputs: int,
+        channels: int,
+        repeats: int = 1,
+        residual: bool = False,
+        large_kernel: bool = False,
+        expansion: float = 0.5,
+    ) -> None:
+        super().__init__(inputs, channels, repeats, expansion=expansion)
+        self.units = nn.ModuleList(CIB(int(channels * expansion), residual, large_kernel) for _ in range(repeats))
 
 
 class GhostBottleneck(Block):

@@ -25,16 +25,28 @@ class SPP(Block):
 
 
 class SPPF(SPP):
-    """The same maxima for less work, from one window applied three times."""
+    """The same maxima for less work, from one window applied again and again."""
 
-    def __init__(self, inputs: int, channels: int, pool: int = 5) -> None:
-        super().__init__(inputs, channels, (pool,) * 3)
+    def __init__(
+        self,
+        inputs: int,
+        channels: int,
+        pool: int = 5,
+        pool_count: int = 3,
+        residual: bool = False,
+        linear_entry: bool = False,
+    ) -> None:
+        super().__init__(inputs, channels, (pool,) * pool_count)
+        self.residual = residual and inputs == channels
+        if linear_entry:
+            self.enter.activation = nn.Identity()
 
     def forward(self, x: Tensor) -> Tensor:
         parts = [self.enter(x)]
         for size in self.pools:
             parts.append(functional.max_pool2d(parts[-1], size, 1, size // 2))
-        return self.merge(torch.cat(parts, 1))
+        y = self.merge(torch.cat(parts, 1))
+        return x + y if self.residual else y
 
 
 def max_pool(_inputs: int, kernel: int, stride: int | None = None, padding: int = 0, extra: int = 0) -> nn.Module:

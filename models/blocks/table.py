@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from torch import nn
 
-from boxwright.models.blocks import attention, conv, csp, pooling, routing
+from boxwright.models.blocks import area_attention, attention, conv, csp, pooling, routing
 
 BLOCKS: dict[str, Callable[..., nn.Module]] = {
     "conv": conv.Conv,
@@ -16,6 +16,10 @@ BLOCKS: dict[str, Callable[..., nn.Module]] = {
     "c2f": csp.C2f,
     "c3k2": csp.C3k2,
     "c2psa": attention.C2PSA,
+    "psa": attention.PSA,
+    "a2c2f": area_attention.A2C2f,
+    "c2f_cib": csp.C2fCIB,
+    "sc_down": conv.SCDown,
     "spp": pooling.SPP,
     "sppf": pooling.SPPF,
     "ghost_conv": conv.GhostConv,

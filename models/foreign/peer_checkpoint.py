@@ -3,18 +3,20 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from boxwright.models.blocks import attention, conv, csp, pooling
+from boxwright.models.blocks import area_attention, attention, conv, csp, pooling
 from boxwright.models.detector import Detector
 from boxwright.models.foreign import peer_yaml
 from boxwright.models.foreign.pickles import StandIn
 from boxwright.models.heads.anchor import AnchorHead, AnchorSpec
-from boxwright.models.heads.anchor_free import BINS, AnchorFreeHead, AnchorFreeSpec
+from boxwright.models.heads.anchor_free import AnchorFreeHead, AnchorFreeSpec
 from boxwright.models.heads.base import HeadSpec
+from boxwright.models.heads.end_to_end import EndToEndHead, EndToEndSpec
 from boxwright.models.spec import ModelSpec
 from boxwright.utils.data.sources.record import MAX_CLASSES
 from boxwright.utils.errors import InputError
@@ -46,6 +48,14 @@ _CHILDREN: dict[type, dict[str, str]] = {
     pooling.SPP: {"enter": "cv1", "merge": "cv2"},
     conv.GhostConv: {"enter": "cv1", "ghost": "cv2"},
     csp.GhostBottleneck: {"units": "conv", "bypass": "shortcut"},
+    conv.SCDown: {"enter": "cv1", "leave": "cv2"},
+    conv.LargeKernelConv: {"large": "conv", "small": "conv1", "activation": "act"},
+    csp.CIB: {"convs": "cv1"},
+    attention.PSA: {"enter": "cv1", "merge": "cv2"},
+    area_attention.A2C2f: {"enter": "cv1", "merge": "cv2", "units": "m"},
+    area_attention.AreaUnit: {"attention": "attn"},
+    area_attention.AreaAttention: {"project": "qkv", "position": "pe", "merge": "proj"},
+    EndToEndHead: {"one_to_one_boxes": "one2one_cv2", "one_to_one_classes": "one2one_cv3"},
     AnchorHead: {"outputs": "m"},
     AnchorFreeHead: {"box_branches": "cv2", "class_branches": "cv3"},
 }
@@ -63,6 +73,7 @@ def convert(checkpoint: dict[str, Any], path: Path, for_training: bool) -> Detec
     """Their yaml gives the wiring. Activations, eps and the head differ between releases, so their modules decide."""
     stored = _stored_model(checkpoint)
     *stored_layers, stored_head = stored._modules["model"]._modules.values()
+    _replace_dropped_branch(stored_head, path)
     spec = peer_yaml.read(stored.yaml, path.stem)
     spec = spec.with_head(_head_spec(spec.head, stored_head, stored.stride))
     names = _class_names(stored, stored_head.nc)
@@ -113,23 +124,32 @@ def _class_names(stored: Any, count: int) -> list[str]:
     return [str(name) for name in names]
 
 
+def _replace_dropped_branch(head: Any, path: Path) -> None:
+    """Fusing may leave only the end-to-end branch. That then serves with NMS too."""
+    modules = head._modules
+    if modules.get("one2one_cv2") is not None and modules.get("cv2") is None:
+        console.notice(f"{path} has only its end-to-end branch left after fusing, so NMS is applied to that one.")
+        modules["cv2"], modules["cv3"] = modules["one2one_cv2"], modules["one2one_cv3"]
+
+
 def _head_spec(written: HeadSpec, head: Any, strides: Tensor) -> HeadSpec:
     """`written` is what their yaml says."""
     if "cv3" not in head._modules:
         pixels = head._buffers["anchors"].float() * strides.float().view(-1, 1, 1)
         return AnchorSpec(written.sources, anchors=tuple(tuple(row) for row in pixels.flatten(1).tolist()))
-    if "one2one_cv2" in head._modules or head.reg_max != BINS:
-        raise InputError(
-            "its end-to-end head (YOLOv10, YOLO26) is not supported", "Use a yolov5, yolov8 or yolo11 model."
-        )
     first, _, last = head._modules["cv3"]._modules["0"]._modules.values()
     separable, class_width = "conv" not in first._modules, last._parameters["weight"].shape[1]
-    return AnchorFreeSpec(written.sources, separable, class_width)
+    if head._modules.get("one2one_cv2") is not None:
+        return EndToEndSpec(written.sources, separable, class_width, head.reg_max)
+    widens = isinstance(written, AnchorFreeSpec) and written.widen_tiny_boxes
+    return AnchorFreeSpec(written.sources, separable, class_width, head.reg_max, widens)
 
 
 def _pairs(ours: nn.Module, theirs: Any, path: str = "") -> Iterator[_Pair]:
     """A module and all modules within it, each with its counterpart."""
     yield _Pair(path, ours, theirs)
+    if isinstance(ours, conv.LargeKernelConv) and theirs._modules.get("conv1") is None:
+        _split_large_kernel(theirs)
     their_names: dict[str, str] = {}
     for kind, names in _CHILDREN.items():
         if isinstance(ours, kind):
@@ -139,6 +159,20 @@ def _pairs(ours: nn.Module, theirs: Any, path: str = "") -> Iterator[_Pair]:
         is_foldable = isinstance(ours, conv.Conv) and child is ours.norm
         counterpart = theirs._modules.get(their_name) if is_foldable else theirs._modules[their_name]
         yield from _pairs(child, counterpart, f"{path}.{name}".lstrip("."))
+
+
+def _split_large_kernel(theirs: Any) -> None:
+    """Give a fused RepVGGDW its two convolutions again: the merged one, and a small one of zeros."""
+
+    def fused_conv(convolution: Any) -> SimpleNamespace:
+        return SimpleNamespace(_modules={"conv": convolution, "act": nn.Identity()}, _parameters={}, _buffers={})
+
+    merged = theirs._modules["conv"]
+    merged = merged._modules.get("conv", merged)
+    channels = len(merged._parameters["weight"])
+    zeros = {"weight": torch.zeros(channels, 1, 3, 3), "bias": torch.zeros(channels)}
+    theirs._modules["conv"] = fused_conv(merged)
+    theirs._modules["conv1"] = fused_conv(SimpleNamespace(_parameters=zeros, _buffers={}))
 
 
 def _accept_rgb(pairs: Sequence[_Pair], path: Path) -> None:

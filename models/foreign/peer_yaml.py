@@ -8,6 +8,7 @@ from typing import Any
 from boxwright.models.heads.anchor import AnchorSpec
 from boxwright.models.heads.anchor_free import AnchorFreeSpec
 from boxwright.models.heads.base import HeadSpec
+from boxwright.models.heads.end_to_end import EndToEndSpec
 from boxwright.models.spec import Layer, ModelSpec, Scale, make_layer, make_plugin_layer
 from boxwright.utils.errors import InputError, blame, suggest
 from boxwright.utils.options.fields import checked
@@ -22,10 +23,14 @@ BLOCKS = {
     "BottleneckCSP": ("bottleneck_csp", "channels residual groups expansion"),
     "C3": ("c3", "channels residual groups expansion"),
     "C2f": ("c2f", "channels residual groups expansion"),
-    "C3k2": ("c3k2", "channels nested expansion"),
+    "C3k2": ("c3k2", "channels nested expansion attention groups residual"),
     "C2PSA": ("c2psa", "channels expansion"),
+    "PSA": ("psa", "channels expansion"),
+    "A2C2f": ("a2c2f", "channels attention areas layer_scale mlp_ratio expansion"),
+    "C2fCIB": ("c2f_cib", "channels residual large_kernel _ expansion"),
+    "SCDown": ("sc_down", "channels kernel stride"),
     "SPP": ("spp", "channels pools"),
-    "SPPF": ("sppf", "channels pool"),
+    "SPPF": ("sppf", "channels pool pool_count residual"),
     "GhostConv": ("ghost_conv", "channels kernel stride"),
     "GhostBottleneck": ("ghost_bottleneck", "channels kernel stride"),
     "C3Ghost": ("c3_ghost", "channels _ _ expansion"),
@@ -76,12 +81,17 @@ def _with_lines(rows: Any) -> list[tuple[Any, int]]:
 
 def _head(row: Any, content: Mapping[str, Any], layers: Sequence[Layer]) -> HeadSpec:
     written_sources, _, block, arguments = row
-    if block != "Detect":
-        raise InputError(f"the head '{block}' is not supported", "Use a model that ends in Detect.")
+    if block not in ("Detect", "v10Detect"):
+        raise InputError(f"the head '{block}' is not supported", "Use a model that ends in Detect or v10Detect.")
     sources = _sources(written_sources, len(layers))
     if len(arguments) > 1 and "anchors" in content:
         return AnchorSpec.from_yaml(sources, content)
-    return AnchorFreeSpec(sources, separable=any(layer.block == "c3k2" for layer in layers))
+    bins = checked("reg_max", content.get("reg_max", 16), int)
+    if block == "v10Detect" or checked("end2end", content.get("end2end") or False, bool):
+        return EndToEndSpec(sources, bins=bins)
+    blocks = {layer.block for layer in layers}
+    separable = bool(blocks & {"c3k2", "a2c2f", "c2f_cib"})
+    return AnchorFreeSpec(sources, separable, bins=bins, widen_tiny_boxes="a2c2f" in blocks or bins == 1)
 
 
 def _scale(content: Mapping[str, Any], letter: str) -> tuple[Scale, str]:
@@ -115,6 +125,10 @@ def _layer(row: Any, number: int, line: int, scale: Scale, letter: str, plugin: 
     arguments = {name: value for name, value in zip(names, values, strict=False) if name != "_"}
     if block == "c3k2" and letter in ("m", "l", "x"):
         arguments["nested"] = True
+    if block == "a2c2f" and letter in ("l", "x"):
+        arguments = {"layer_scale": True, "mlp_ratio": 1.2} | arguments
+    if "pool_count" in arguments:
+        arguments["linear_entry"] = True
     return make_layer(block, _sources(sources, number), {"repeats": repeats, **arguments}, line, scale)
 
 

@@ -1,4 +1,4 @@
-"""YOLOv8's head: its layers and its loss."""
+"""The head of YOLOv8, YOLO11 and YOLO12: its layers and its loss."""
 
 import dataclasses
 import math
@@ -15,10 +15,11 @@ from boxwright.models.heads.base import PRIOR_SIDE, ClassRows, Head, HeadSpec, P
 from boxwright.models.heads.task_aligned import AlignedSlots, Candidates, align_tasks, find_candidates
 from boxwright.utils.boxes import Array, complete_iou
 from boxwright.utils.images import Size
+from boxwright.utils.options.fields import checked
 from boxwright.utils.options.hyp import Hyp
 from boxwright.utils.training.loss import Loss, LossSums
 
-BINS = 16  # of each side's distance
+MAX_BINS = 64
 
 
 @dataclass(frozen=True)
@@ -27,10 +28,16 @@ class AnchorFreeSpec(HeadSpec):
 
     separable: bool = False  # each convolution of the class branch is a depthwise one and a 1 x 1
     class_width: int = 0  # of the class branch; 0 is the one that suits the class count
+    bins: int = 16  # of each side's distance; with 1, the output is the distance itself
+    widen_tiny_boxes: bool = False  # in assignment, no side counts as less than the second level's stride
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checked("bins", self.bins, int, 1, MAX_BINS)
 
     @classmethod
     def yaml_keys(cls) -> list[str]:
-        return ["separable"]
+        return ["separable", "bins", "widen_tiny_boxes"]
 
     def build(self, inputs: Sequence[int], strides: Sequence[int], class_count: int) -> Head:
         return AnchorFreeHead(self, inputs, strides, class_count)
@@ -60,7 +67,7 @@ class AnchorFreeHead(Head):
     def __init__(self, spec: AnchorFreeSpec, inputs: Sequence[int], strides: Sequence[int], class_count: int) -> None:
         class_width = spec.class_width or max(inputs[0], min(class_count, 100))
         super().__init__(dataclasses.replace(spec, class_width=class_width), strides, class_count)
-        box_width = max(4 * BINS, inputs[0] // 4)
+        box_width = max(16, 4 * spec.bins, inputs[0] // 4)
 
         def class_conv(channels: int) -> nn.Module:
             if spec.separable:
@@ -69,12 +76,12 @@ class AnchorFreeHead(Head):
 
         self.box_branches, self.class_branches = nn.ModuleList(), nn.ModuleList()
         for channels, stride in zip(inputs, strides, strict=True):
-            sides, classes = nn.Conv2d(box_width, 4 * BINS, 1), nn.Conv2d(class_width, class_count, 1)
+            sides, classes = nn.Conv2d(box_width, 4 * spec.bins, 1), nn.Conv2d(class_width, class_count, 1)
             self.box_branches.append(nn.Sequential(Conv(channels, box_width, 3), Conv(box_width, box_width, 3), sides))
             self.class_branches.append(nn.Sequential(class_conv(channels), class_conv(class_width), classes))
             assert sides.bias is not None and classes.bias is not None
             # Boxes start about 4 strides wide. With even bins it is 15, which hardly overlaps a small object.
-            sides.bias.detach().copy_(-0.4 * torch.arange(BINS).repeat(4))
+            sides.bias.detach().copy_(-0.4 * torch.arange(spec.bins).repeat(4) if spec.bins > 1 else torch.tensor(2.0))
             classes.bias.detach().fill_(math.log(5 / class_count / (PRIOR_SIDE / stride) ** 2))
 
     def forward(self, features: Sequence[Tensor]) -> list[Tensor]:
@@ -86,7 +93,7 @@ class AnchorFreeHead(Head):
         strides = torch.cat(
             [torch.full_like(level[:, :1], stride) for level, stride in zip(levels, self.strides, strict=True)]
         )
-        sides, logits = raw.split([4 * BINS, self.class_count], 2)
+        sides, logits = raw.split([4 * self.spec.bins, self.class_count], 2)
         return Cells(sides, logits, torch.cat(levels) * strides, strides)
 
     def decode_corners(self, sides: Tensor, centres: Tensor, strides: Tensor) -> Tensor:
@@ -96,9 +103,11 @@ class AnchorFreeHead(Head):
 
     def _distances(self, sides: Tensor) -> Tensor:
         """(batch, n, 4) in strides."""
+        if self.spec.bins == 1:
+            return sides
         # Bins go before cells: a softmax over 16 adjacent values is several times slower.
-        shares = sides.transpose(1, 2).reshape(sides.shape[0], 4, BINS, sides.shape[1]).softmax(2)
-        bins = torch.arange(BINS, device=sides.device, dtype=sides.dtype)
+        shares = sides.transpose(1, 2).reshape(sides.shape[0], 4, self.spec.bins, sides.shape[1]).softmax(2)
+        bins = torch.arange(self.spec.bins, device=sides.device, dtype=sides.dtype)
         return (shares * bins[:, None]).sum(2).transpose(1, 2)
 
     def decode(self, outputs: Sequence[Tensor]) -> Predictions:
@@ -121,21 +130,29 @@ def run_branches(box_branches: nn.ModuleList, class_branches: nn.ModuleList, lev
 
 
 class AnchorFreeLoss:
-    """CIoU, class cross-entropy and distribution focal loss (Li et al., 2020), each over the sum of class targets."""
+    """CIoU, class cross-entropy and distribution focal loss (Li et al., 2020), each over the sum of class targets.
+
+    With one bin there is no distribution, and the third term is the L1 error of the sides as shares of the image.
+    """
 
     def __init__(self, head: AnchorFreeHead, hyp: Hyp) -> None:
         self.head, self.smoothing = head, hyp.label_smoothing
-        self.weights = {"box": hyp.free_box, "cls": hyp.free_cls, "dfl": hyp.free_dfl}
+        self.weights = {"box": hyp.free_box, "cls": hyp.free_cls, "dfl" if head.spec.bins > 1 else "l1": hyp.free_dfl}
         self.progress = 0.0
 
     def plan(self, targets: Array, size: Size, device: torch.device) -> list[Tensor]:
-        return list(find_candidates(targets, size, self.head.strides, device))
+        second_stride = max(sorted(self.head.strides)[:2])
+        least_side = second_stride if self.head.spec.widen_tiny_boxes else 0
+        return list(find_candidates(targets, size, self.head.strides, device, least_side))
 
     def __call__(self, outputs: Sequence[Tensor], targets: Sequence[Tensor]) -> LossSums:
-        candidates = Candidates(*targets)
+        return self.of_branch(outputs, Candidates(*targets))
+
+    def of_branch(self, outputs: Sequence[Tensor], candidates: Candidates, one_to_one: bool = False) -> LossSums:
+        """(3, 1) sums for one map on each level."""
         cells = self.head.flatten(outputs)
         boxes = self.head.decode_corners(cells.sides.detach(), cells.centres, cells.strides)
-        slots = align_tasks(candidates, boxes, cells.logits)
+        slots = align_tasks(candidates, boxes, cells.logits, one_to_one)
 
         # From here on there is a row for each slot.
         truths = candidates.targets[slots.truths]
@@ -149,7 +166,13 @@ class AnchorFreeLoss:
         box = ((1 - complete_iou(predicted, corners)) * slots.weights).sum()
         cls = self._class_loss(cells.logits, logits, classes, slots)
         distances = torch.cat([centres - corners[:, :2], corners[:, 2:] - centres], 1) / strides
-        side = (_distribution_focal_loss(sides, distances) * slots.weights).sum()
+        if self.head.spec.bins > 1:
+            side_errors = _distribution_focal_loss(sides, distances)
+        else:
+            height, width = (cell_count * self.head.strides[0] for cell_count in outputs[0].shape[2:])
+            pixels = (sides - distances).abs() * strides
+            side_errors = (pixels[:, 0::2].mean(1) / width + pixels[:, 1::2].mean(1) / height) / 2
+        side = (side_errors * slots.weights).sum()
 
         sums = [term * weight for term, weight in zip((box, cls, side), self.weights.values(), strict=True)]
         return LossSums(torch.stack(sums)[:, None], slots.weights.sum().expand(3, 1))

@@ -72,6 +72,7 @@ class Head(nn.Module, abc.ABC):
 
     hyp_group: ClassVar[str]  # the group of hyp keys that act on it
     export_layout: ClassVar[str] = "yolov8"  # the layout of its ONNX output, unless another is asked for
+    has_end_to_end: ClassVar[bool] = False  # whether it has a branch whose predictions need no NMS
 
     def __init__(self, spec: HeadSpec, strides: Sequence[int], class_count: int) -> None:
         """`spec` is what checkpoints will store. It must build this very head again."""
@@ -93,6 +94,16 @@ class Head(nn.Module, abc.ABC):
     def fitted_spec(self, split: Split, image_size: int, hyp: Hyp, start: HeadSpec | None) -> HeadSpec:
         """The settings that suit the boxes of a training split. `start` is the head of the run's --weights."""
         return self.spec
+
+    def prepare_for_inference(self) -> None:
+        """Stop computing what only training needs."""
+
+    def use_end_to_end(self) -> None:
+        """From now on, compute and decode only the branch that needs no NMS."""
+        raise InputError(
+            "this model has no end-to-end branch, so it needs NMS",
+            "Drop --end-to-end, or use a YOLO26 or YOLOv10 model.",
+        )
 
 
 def cell_positions(level: Tensor) -> Tensor:

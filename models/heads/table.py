@@ -7,11 +7,13 @@ from typing import Any
 from boxwright.models.heads.anchor import AnchorSpec
 from boxwright.models.heads.anchor_free import AnchorFreeSpec
 from boxwright.models.heads.base import HeadSpec
+from boxwright.models.heads.end_to_end import EndToEndSpec
 from boxwright.utils.errors import InputError, suggest
 
 HEADS: list[type[HeadSpec]] = [
     AnchorSpec,
     AnchorFreeSpec,
+    EndToEndSpec,
 ]
 
 # Files of format 1 may hold the settings of both of its heads, whichever they have.

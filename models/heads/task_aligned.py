@@ -16,6 +16,7 @@ from boxwright.utils.images import Size
 from boxwright.utils.training import loss
 
 TOP_CELLS = 10
+ONE_TO_ONE_TOP_CELLS = 7  # before all but the best are dropped
 SCORE_POWER, IOU_POWER = 0.5, 6.0
 # A box that holds no cell's centre hardly overlaps any prediction at first. Without a floor it would never be learnt.
 TINY_BOX_WEIGHT = 0.2
@@ -38,7 +39,7 @@ class Candidates(NamedTuple):
 
 
 class AlignedSlots(NamedTuple):
-    """Each is (room x TOP_CELLS,)."""
+    """Each is (room x top_cells,)."""
 
     cells: Tensor
     truths: Tensor
@@ -46,11 +47,18 @@ class AlignedSlots(NamedTuple):
     weights: Tensor  # the class target, and 0 in an unused slot
 
 
-def find_candidates(targets: Array, size: Size, strides: Sequence[int], device: torch.device) -> Candidates:
-    """On the host, from (n, 6) targets in images of `size`. The work grows with the boxes, not with the cells."""
+def find_candidates(
+    targets: Array, size: Size, strides: Sequence[int], device: torch.device, least_side: float = 0
+) -> Candidates:
+    """On the host, from (n, 6) targets in images of `size`. The work grows with the boxes, not with the cells.
+
+    A side under `least_side` pixels counts as that long, about its centre, in the test of which cells lie inside.
+    """
+    margins = np.maximum(least_side - (targets[:, 4:6] - targets[:, 2:4]), 0) / 2
     level_strides = np.array(strides)[:, None]
     grids = np.array(size) // level_strides  # (levels, 2): columns and rows
-    low, high = targets[:, None, 2:4] / level_strides, targets[:, None, 4:6] / level_strides
+    low = (targets[:, 2:4] - margins)[:, None] / level_strides
+    high = (targets[:, 4:6] + margins)[:, None] / level_strides
     first = np.maximum(np.floor(low - 0.5) + 1, 0).astype(np.int64)  # (n, levels, 2)
     last = np.minimum(np.ceil(high - 0.5) - 1, grids - 1).astype(np.int64)
     extent = np.maximum(last - first + 1, 0)
@@ -84,11 +92,11 @@ def find_candidates(targets: Array, size: Size, strides: Sequence[int], device: 
 
 
 @torch.no_grad()
-def align_tasks(candidates: Candidates, boxes: Tensor, logits: Tensor) -> AlignedSlots:
+def align_tasks(candidates: Candidates, boxes: Tensor, logits: Tensor, one_to_one: bool = False) -> AlignedSlots:
     """Task-aligned assignment (Feng et al., 2021): each truth takes the cells in it that already predict it best.
 
     `boxes` are (batch, cells, 4) corners and `logits` (batch, cells, classes). The work grows with the cells inside
-    boxes, not with boxes times cells.
+    boxes, not with boxes times cells. With `one_to_one`, each truth ends with its one best cell, or none.
     """
     targets, cell_count = candidates.targets, boxes.shape[0] * boxes.shape[1]
     truth, cell = _pairs(candidates, cell_count)
@@ -97,7 +105,8 @@ def align_tasks(candidates: Candidates, boxes: Tensor, logits: Tensor) -> Aligne
     metric = (score**SCORE_POWER * overlap**IOU_POWER).nan_to_num()
 
     is_real = targets[:, 1] != loss.PADDING_CLASS
-    pair, positive = _best_pairs(truth, metric, candidates.block_sizes.sum(1) * is_real, TOP_CELLS)
+    top_cells = ONE_TO_ONE_TOP_CELLS if one_to_one else TOP_CELLS
+    pair, positive = _best_pairs(truth, metric, candidates.block_sizes.sum(1) * is_real, top_cells)
     cells = cell[pair]
 
     # A cell that is chosen twice goes to the truth that it overlaps most, of all that contain it. A tiny box has no
@@ -110,6 +119,9 @@ def align_tasks(candidates: Candidates, boxes: Tensor, logits: Tensor) -> Aligne
 
     truths, metric, overlap = truth[pair], metric[pair] * positive, overlap[pair] * positive
     best_metric = _reduce(metric, truths, len(targets), "amax")[truths]
+    if one_to_one:
+        positive = _only_first(positive & (metric == best_metric), truths, len(targets))
+        metric, overlap = metric * positive, overlap * positive
     best_overlap = _reduce(overlap, truths, len(targets), "amax")[truths]
     weights = metric / (best_metric + _EPSILON) * best_overlap
     floor = TINY_BOX_WEIGHT * (candidates.is_tiny[truths] & positive)
