@@ -63,7 +63,7 @@ def _copy_rows(old: Tensor, new: Tensor, layout: ClassRows, classes: Mapping[int
     """Copy each anchor's leading rows and those of `classes`, old number to new. Returns the count of values."""
     old_rows = [*range(layout.leading), *(layout.leading + number for number in classes)]
     new_rows = [*range(layout.leading), *(layout.leading + number for number in classes.values())]
-    values = old.unflatten(0, (layout.anchors, -1))[:, old_rows]
+    values: Tensor = old.unflatten(0, (layout.anchors, -1))[:, old_rows]
     new.unflatten(0, (layout.anchors, -1))[:, new_rows] = values
     return values.numel()
 
