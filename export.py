@@ -78,6 +78,7 @@ def destination(weights: str) -> Path:
     return path
 
 
+@hardware.generators_kept()
 def run(**options: Any) -> Path:
     """Export. The options are the flags' names. Returns the ONNX file, beside the weights where it can be."""
     config = ExportOptions(**parse(ExportOptions, options))

@@ -221,6 +221,7 @@ def fit(run: Run, callbacks: list[OnEpoch]) -> None:
                 folder.writer.wait()  # they may read the epoch's files
                 for callback in callbacks:
                     callback(dict(row), folder.path)
+            run.world.barrier()  # a slow callback is waited for here, since NCCL's wait has a limit
 
 
 def train_epoch(run: Run) -> bool:

@@ -11,7 +11,7 @@ import torch
 from helpers import ROOT, finish, start
 from layouts import put
 
-from boxwright import detect, train, val
+from boxwright import detect, export, models, train, val
 from boxwright.utils.errors import InputError
 from boxwright.utils.options.detect import DetectOptions
 from boxwright.utils.options.export import ExportOptions
@@ -29,6 +29,7 @@ PATHS = ("data", "weights", "cfg", "hyp", "source", "project", "resume", "option
     ("kind", "values", "message"),
     [
         (TrainOptions, {"batch": "1e30"}, r"batch cannot be 1e\+30"),
+        *[(kind, {"batch": 65537}, "to 65536") for kind in (TrainOptions, ValOptions, ExportOptions)],
         (TrainOptions, {"freeze": [1, 2**63]}, r"freeze cannot be 9.2e\+18"),
         (TrainOptions, {"save_period": "-1e30"}, r"save_period cannot be -1e\+30"),
         (TrainOptions, {"epochs": 0}, "epochs cannot be 0. Give a value of 1 or more"),
@@ -105,6 +106,9 @@ def test_calls_leave_the_generators_and_switches_as_they_were(tiny):
     val.run(weights=weights, task="speed")
     assert process_state() == before
     detect.run(weights=weights, source=Path(tiny["data"]).parent / "images" / "val", nosave=True)
+    assert process_state() == before
+    export.run(weights=weights)
+    models.load(weights)
     assert process_state() == before
     train.run(**tiny, evolve=1, time=0)
     assert process_state() == before

@@ -114,6 +114,13 @@ def test_under_torchrun_a_rank_that_freezes_in_training_leaves_a_true_status(sta
     assert "no sign of life from rank 1 on" in status_of(RUN)["reason"] and status_of(RUN)["epoch"] >= 1
 
 
+def test_when_rank_0_freezes_in_training_rank_1_writes_the_status(started, tiny):
+    plugin = put("freezer.py", FREEZER.format(0))
+    started += start_ranks(2, env=SHORT, **tiny | {"epochs": 50}, plugin=plugin, workers=0)
+    assert "no sign of life from rank 0" in finish(started[1], 1)
+    assert status_of(RUN)["state"] == "failed" and status_of(RUN)["epoch"] >= 1
+
+
 HOLD = """
 import os, pathlib, time
 

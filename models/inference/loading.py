@@ -26,6 +26,7 @@ def load(
     return open_predictor(ModelOptions(**parse(ModelOptions, given)))
 
 
+@hardware.generators_kept()
 def open_predictor(model: ModelOptions, augment: bool = False) -> Predictor:
     """`model` is the part of a command's options that says which model to run, and where."""
     device = hardware.select_device(model.device)

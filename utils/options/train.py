@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal
 
 from boxwright.utils.errors import InputError
 from boxwright.utils.options.common import (
+    BATCH_SIZE,
     EXIST_OK,
     IMAGE_SIZE,
     METRIC_CAP,
@@ -68,8 +69,8 @@ class TrainOptions:
         None,
         "images a batch over all ranks; -1 fits memory; by default the recipe's choice",
         "Training",
-        aliases=("batch",),
         low=-1,
+        **BATCH_SIZE,
     )
     hyp: str | dict[str, Any] = option(
         "", "a hyp file; by default the packaged one that suits the run", "Training", fixed=True
@@ -128,7 +129,7 @@ class TrainOptions:
     options: str = option("", "a yaml of options, such as a run's opt.yaml; flags override it", "Run", metavar="FILE")
     plugin: str = option("", "a Python file with your own augment, on_epoch or BLOCKS", "Run", metavar="FILE")
     project: str = option("", "folder of the runs: runs/train, or runs/evolve with --evolve", "Run")
-    name: str = option("exp", "name of the run's folder", "Run")
+    name: str = option("exp", "name of the run's folder", "Run", home=False)
     exist_ok: bool = option(False, EXIST_OK, "Run")
     nosave: bool = option(False, "write last.pt only when the run ends or is stopped", "Run")
     save_period: int = option(-1, "also keep the weights of every Nth epoch", "Run")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from boxwright.utils.options.common import METRIC_CAP, SHARE, SKIP_BAD, TRUST_INDEX, WORKERS
+from boxwright.utils.options.common import BATCH_SIZE, METRIC_CAP, SHARE, SKIP_BAD, TRUST_INDEX, WORKERS
 from boxwright.utils.options.fields import option
 from boxwright.utils.options.model import PredictOptions
 
@@ -16,7 +16,7 @@ class ValOptions(PredictOptions):
     task: Literal["val", "test", "train", "speed"] = option(
         "val", "the split to measure; speed times val at the thresholds of detect.py", "Data"
     )
-    batch_size: int = option(32, "images a batch; it does not change the result", "Data", aliases=("batch",), low=1)
+    batch_size: int = option(32, "images a batch; it does not change the result", "Data", low=1, **BATCH_SIZE)
     workers: int | None = option(None, WORKERS, "Data", low=0, high=256)
     single_cls: bool = option(False, "treat all classes as one", "Data")
     skip_bad: bool = option(False, SKIP_BAD, "Data")

@@ -119,12 +119,12 @@ class RunFolder:
         machine = _describe_machine(devices, self.world)
         files.write_json(self.path / "environment.json", machine | {"weights_sha256": weights_sha256})
 
-    @_on_main
     def set_status(self, state: str, reason: str = "", epoch: int | None = None) -> None:
         self.started = True
         if epoch is not None:
             self.epoch = epoch
-        self.writer.submit(functools.partial(self._write_status, state, self.epoch, reason))
+        if self.world.is_main:
+            self.writer.submit(functools.partial(self._write_status, state, self.epoch, reason))
 
     def _write_status(self, state: str, epoch: int, reason: str) -> None:
         path, status = self.path / "status.json", {"state": state, "epoch": epoch, "reason": reason}
@@ -172,7 +172,7 @@ class RunFolder:
     def _fail(self, failure: Failure) -> None:
         """A command that is refused at its start leaves no empty folder, and does not touch a run that was there."""
         holds_another_launch = not self.started and (self.saved or (self.path / "status.json").exists())
-        if not self.world.is_main or holds_another_launch:
+        if not self.world.is_first_survivor or holds_another_launch:
             return
         contents = list(self.path.iterdir())
         is_empty = all(path.name in (".lock", ".boxwright") for path in contents)
