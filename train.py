@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from boxwright import val
 from boxwright.models.detector import Detector
+from boxwright.models.inference.evaluation import evaluate, write_reports
 from boxwright.models.inference.predictor import Predictor
 from boxwright.models.inference.suppression import Suppression
 from boxwright.models.prepare import Start, prepare
@@ -115,6 +115,7 @@ def train(config: TrainOptions, world: World, on_epoch: OnEpoch | None, stop: St
     ):
         setup = set_up(config, world, devices, folder)
         if config.check:
+            setup.feed.write_description(folder, pictures=not config.noplots)
             conclude_check(setup.feed.dataset, config, folder)
             return folder.path
         with (
@@ -143,7 +144,7 @@ def set_up(config: TrainOptions, world: World, devices: list[torch.device], fold
     model.to(device, memory_format=hardware.memory_format(device))  # type: ignore[call-overload]
     model.freeze(config.freeze)
     config = dataclasses.replace(config, imgsz=model.image_size)
-    statistics = describe_dataset(dataset, config, folder)
+    statistics = describe_dataset(dataset, config, world)
 
     batch_size = choose_batch_size(config, hyp, model, image_count, devices, world, precision)
     config = dataclasses.replace(config, batch_size=batch_size)
@@ -151,8 +152,6 @@ def set_up(config: TrainOptions, world: World, devices: list[torch.device], fold
     recipe = Recipe(hyp, config.epochs, batch_size, image_count, config.cos_lr, hyp_name)
 
     feed = Feed(dataset, statistics, config, recipe, model.stride, plugin, world, device)
-    if world.is_main and not saved and not config.noplots:
-        feed.draw(folder.path)
     return Setup(config, plugin, precision, model, recipe, feed)
 
 
@@ -188,6 +187,7 @@ def start(setup: Setup, world: World, devices: list[torch.device], folder: RunFo
     state.take_snapshot()
     choices = {"amp": setup.precision, "cache": feed.cache, "workers": feed.workers}
     folder.describe(config, recipe.hyp, choices, derived, environment, devices)
+    feed.write_description(folder, pictures=not config.noplots and not folder.saved)
 
     saver = Saver(folder, state, guard, best, only_at_exit=config.nosave)
     predictor = Predictor(state.ema.model, step.device, suppression=Suppression.for_metrics(config.metric_cap))
@@ -310,14 +310,14 @@ def end_epoch(run: Run) -> results.Row:
     return row
 
 
-def validate(run: Run, model: Detector, timed: bool = False) -> Metrics:
+def validate(run: Run, model: Detector, final: bool = False) -> Metrics:
     def stopping() -> int:
         return run.world.relay("stop", run.stop.reason())
 
     run.predictor.load_weights(model)
     cap = run.config.metric_cap
-    metrics = val.evaluate(
-        run.predictor, run.val_loader, run.world, cap=cap, loss=run.step.loss, interrupt=stopping, timed=timed
+    metrics = evaluate(
+        run.predictor, run.val_loader, run.world, cap=cap, loss=run.step.loss, interrupt=stopping, final=final
     )
     if metrics is None:
         raise Stopped(stopping())
@@ -334,9 +334,9 @@ def finish(run: Run) -> None:
     reason = f"no better fitness for --patience {config.patience}" if progress.epoch < run.recipe.epochs else ""
     weights_file, saved = run.world.decide(folder.read_best)
     lines.ending(progress.epoch, folder.seconds, reason, weights_file, saved["epoch"])
-    metrics = validate(run, restore(saved, run.setup.plugin).to(run.step.device), timed=True)
+    metrics = validate(run, restore(saved, run.setup.plugin).to(run.step.device), final=True)
     if run.world.is_main:
-        val.write_reports(folder.path, metrics, run.predictor, run.val_loader.maker, pictures=not config.noplots)
+        write_reports(folder.path, metrics, run.predictor, run.val_loader.maker, pictures=not config.noplots)
         if not config.noplots:
             plots.results(folder.path / "results.png", results.parse(progress.results))
     if config.nan_to_zero:

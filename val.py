@@ -9,7 +9,7 @@ from typing import Any
 
 from boxwright.models.inference.class_matching import match_classes
 from boxwright.models.inference.detect_pass import DetectPass
-from boxwright.models.inference.evaluation import evaluate, measure_map, write_reports
+from boxwright.models.inference.evaluation import measure_map
 from boxwright.models.inference.loading import open_predictor
 from boxwright.models.inference.predictor import Predictor
 from boxwright.models.inference.suppression import Suppression
@@ -24,10 +24,8 @@ from boxwright.utils.options import cli
 from boxwright.utils.options.fields import parse
 from boxwright.utils.options.val import ValOptions
 from boxwright.utils.report import validation
-from boxwright.utils.system import console, files, hardware, interrupts
+from boxwright.utils.system import console, files, hardware, interrupts, ownership
 from boxwright.utils.system.dist import World
-
-__all__ = ["evaluate", "main", "run", "write_reports"]
 
 
 def run(**options: Any) -> dict[str, Any]:
@@ -43,7 +41,7 @@ def run(**options: Any) -> dict[str, Any]:
         class_numbers = match_classes(predictor.names, dataset.names, split, single_class)
         console.say(f"{config.weights} at {max(predictor.size)} px on {hardware.device_name(device)}")
         console.say(f"{config.split}: {console.count(len(split), 'image')}, {dataset.origin(config.split)}")
-        folder = files.output_folder(config.project, config.name, config.exist_ok)
+        folder = files.output_folder(config.project, config.name, config.exist_ok, writes=ownership.VALIDATION_FILES)
 
         for_map = predictor.renamed(dataset.names, class_numbers)
         for_map.suppression = map_suppression(config)

@@ -18,8 +18,9 @@ import numpy as np
 import torch
 from helpers import HEADS
 
-from boxwright import train, val
+from boxwright import train
 from boxwright.models.detector import Detector
+from boxwright.models.inference.evaluation import evaluate
 from boxwright.models.inference.predictor import Predictor
 from boxwright.models.inference.suppression import Suppression
 from boxwright.models.weights import read_spec
@@ -125,7 +126,7 @@ def validation_memory(source):
 
     batches = ValidationBatches(ImageStore(whole, 64), predictor.letterbox(), 64)
     with Loader(batches, 0, CPU) as loader, common.watching(os.getpid(), 0.1) as samples:
-        val.evaluate(predictor, loader, World(), on_image=[count])
+        evaluate(predictor, loader, World(), on_image=[count])
     return seen[0], max(memory for _, memory in samples) - seen[1]
 
 

@@ -11,6 +11,8 @@ from pathlib import Path
 import pytest
 from helpers import ROOT, flags
 
+from boxwright import utils
+
 SCRIPTS = ["train", "val", "detect", "export"]
 SOURCES = [*(ROOT / f"{name}.py" for name in SCRIPTS), *ROOT.glob("models/**/*.py"), *ROOT.glob("utils/**/*.py")]
 
@@ -44,6 +46,27 @@ def test_only_dist_reads_the_rank_variables():
     assert [
         path.name for path in SOURCES if re.search(r'"(LOCAL_)?(RANK|WORLD_SIZE)"', path.read_text(encoding="utf-8"))
     ] == ["dist.py"]
+
+
+def files_that_match(pattern, outside=()):
+    sources = (path for path in SOURCES if not set(outside) & set(path.relative_to(ROOT).parts))
+    return [path.name for path in sources if re.search(pattern, path.read_text(encoding="utf-8"))]
+
+
+def test_a_head_is_asked_and_never_inspected():
+    naming_a_head = r"\b(Anchor|AnchorFree|EndToEnd)(Head|Spec|Loss)\b|head\.kind *(==|!=|in\b)"
+    assert files_that_match(naming_a_head, outside=["heads", "foreign"]) == []
+    assert "anchor.py" in files_that_match(naming_a_head)
+
+
+def test_training_does_not_know_of_searches():
+    assert files_that_match(r"config\.evolve\b", outside=["evolution"]) == []
+
+
+def test_only_public_names_are_gathered_in_packages():
+    gathering = [path for path in SOURCES if path.name == "__init__.py" and any(imported_modules(path))]
+    assert sorted(path.parent.name for path in gathering) == ["models", "utils"]
+    assert issubclass(utils.InputError, utils.Failure) and utils.errors.Diverged is utils.Diverged
 
 
 @pytest.mark.parametrize("way", ["wheel", "git"])

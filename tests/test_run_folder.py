@@ -35,8 +35,9 @@ def test_a_new_run_under_exist_ok_leaves_nothing_of_the_old_one(tiny, trained, m
 def test_a_refused_run_under_exist_ok_leaves_the_old_one_whole(tiny, trained):
     shutil.copytree(trained, RUN)
     with pytest.raises(InputError):
-        train.run(**tiny, exist_ok=True, freeze=99)
-    assert all((RUN / path.relative_to(trained)).exists() for path in trained.rglob("*"))
+        train.run(**tiny, exist_ok=True, graphs="on")
+    for path in trained.rglob("[!.]*.*"):
+        assert (RUN / path.relative_to(trained)).read_bytes() == path.read_bytes()
 
 
 def test_a_run_from_the_folders_own_best_keeps_that_file(tiny, trained):

@@ -55,16 +55,16 @@ def evaluate(
     loss: Loss | None = None,
     interrupt: Callable[[], object] = lambda: False,
     on_image: Sequence[OnImage] = (),
-    timed: bool = False,
+    final: bool = False,
 ) -> Metrics | None:
     """Validate for training, as `measure_map` does.
 
-    A run's last validation, which is reported on, is `timed`. Only that one also counts the mistakes of detect.py.
+    A run's last validation, which is reported on, is `final`. Only that one also counts the mistakes of detect.py.
     """
     metrics = measure_map(
-        predictor, loader, world, cap=cap, loss=loss, interrupt=interrupt, on_image=on_image, timed=timed
+        predictor, loader, world, cap=cap, loss=loss, interrupt=interrupt, on_image=on_image, timed=final
     )
-    if metrics is None or not timed:
+    if metrics is None or not final:
         return metrics
     metrics.mistakes = _detect_pass(predictor, loader.maker).count_mistakes(world, interrupt)
     return metrics if metrics.mistakes else None

@@ -36,9 +36,9 @@ def write_tables(folder: Path, history: History, space: Space, hyp: Hyp, config:
             retrainings.append([job.trial, job.seed, *row])
         else:
             trials.append([job.trial, *row])
-    tables.refresh_csv(folder / "evolve.csv", ["trial", *header], trials)
+    tables.write_csv(folder / "evolve.csv", ["trial", *header], trials)
     if retrainings:
-        tables.refresh_csv(folder / "confirm.csv", ["trial", "seed", *header], retrainings)
+        tables.write_csv(folder / "confirm.csv", ["trial", "seed", *header], retrainings)
     if recommended := planning.recommend(history):
         genes: dict[str, Any] = recommended.job.genes
         comment = f"The best of {console.count(len(history.trials), 'trial')}, for --hyp.\n{recommended.verdict}"

@@ -31,6 +31,7 @@ class Hyp:
         0, "Muon takes a kernel in blocks of about this many outputs, which is cheaper; 0 is whole", low=0
     )
     nominal_batch: int = option(64, "batches are accumulated up to this many images; 0 steps after every batch", low=0)
+    least_batch: int = option(8, "the smallest batch that fit_to_run chooses", low=1, high=64)
     clip_norm: float = option(10.0, "gradients are clipped to this norm; 0 is off", low=0)
     warmup_epochs: float = option(3.0, "length of the warm-up", low=0)
     warmup_momentum: float = option(0.8, "momentum at the start of the warm-up", **_BETA)

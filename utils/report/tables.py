@@ -44,11 +44,6 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Iterable[Any]]) 
             table.add(row)
 
 
-def refresh_csv(path: Path, header: Sequence[str], rows: Iterable[Iterable[Any]]) -> None:
-    """Write a table that will be written whole again."""
-    write_csv(path, header, rows)
-
-
 def write_labels(path: Path, detections: Detections, size: Size, confidences: bool, corners: bool = False) -> None:
     """A YOLO label file, which is empty where nothing was found."""
     boxes = detections.boxes if corners else to_centres(detections.boxes)

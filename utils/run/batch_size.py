@@ -13,7 +13,8 @@ from boxwright.utils.system.dist import World
 from boxwright.utils.training import graphs, norms
 
 YOLOV5_BATCH = 16
-SMALLEST, LARGEST = 8, 64  # that the recipe chooses, and the least for each GPU
+LARGEST = 64  # that the recipe chooses
+LEAST_A_GPU = 8
 _STEPS_AN_EPOCH = 128  # the recipe's batch grows once an epoch would have more
 _MOST_A_DEVICE = 512
 _USABLE_MEMORY = 0.8
@@ -46,7 +47,7 @@ def choose_batch_size(
     if config.batch_size == -1:
         each = min(math.ceil(image_count / shares), _MOST_A_DEVICE)
     else:
-        each = max(math.ceil(usual_batch_size(hyp, image_count) / shares), SMALLEST if device.type == "cuda" else 1)
+        each = max(math.ceil(usual_batch_size(hyp, image_count) / shares), LEAST_A_GPU if device.type == "cuda" else 1)
     if config.batch_size == -1 or device.type == "cuda":
         assert config.imgsz is not None
         side = config.imgsz * (1.5 if config.multi_scale else 1)
@@ -59,8 +60,10 @@ def choose_batch_size(
 
 
 def usual_batch_size(hyp: Hyp, image_count: int) -> int:
-    suited: int = min(max(2 ** math.ceil(math.log2(image_count / _STEPS_AN_EPOCH)), SMALLEST), LARGEST)
-    return suited if hyp.fit_to_run else YOLOV5_BATCH
+    if not hyp.fit_to_run:
+        return YOLOV5_BATCH
+    power_of_two: int = 2 ** math.ceil(math.log2(image_count / _STEPS_AN_EPOCH))
+    return min(max(power_of_two, hyp.least_batch), LARGEST)
 
 
 def fitting_images(model: nn.Module, device: torch.device, precision: str, side: float, free_bytes: int) -> int:

@@ -53,8 +53,8 @@ def open_dataset(
     return dataset
 
 
-def describe_dataset(dataset: Dataset, config: TrainOptions, folder: RunFolder) -> dict[str, Any]:
-    """Show the dataset's statistics, and write them to `dataset.json`."""
+def describe_dataset(dataset: Dataset, config: TrainOptions, world: World) -> dict[str, Any]:
+    """Show the dataset's statistics, and return them."""
 
     def on_main() -> dict[str, Any]:
         assert config.imgsz is not None
@@ -62,10 +62,9 @@ def describe_dataset(dataset: Dataset, config: TrainOptions, folder: RunFolder) 
         show(dataset, summary)
         if config.check:
             show_in_full(summary, config.imgsz)
-        files.write_json(folder.path / "dataset.json", summary)
         return summary
 
-    return folder.world.decide(on_main)
+    return world.decide(on_main)
 
 
 def conclude_check(dataset: Dataset, config: TrainOptions, folder: RunFolder) -> None:
@@ -108,6 +107,7 @@ class Feed:
         device: torch.device,
     ) -> None:
         self.dataset, self.recipe, self.device = dataset, recipe, device
+        self._statistics = statistics
         self._boxes_by_class: dict[str, int] = statistics["splits"]["train"]["boxes_per_class"]
         store, val_store, self.cache = cache_images(dataset, config, world)
         side = store.long_side
@@ -143,7 +143,13 @@ class Feed:
         workers = min(self.workers, len(self.val_batches))
         return Loader(self.val_batches, workers, self.device, keep=self.keeps_val)
 
-    def draw(self, folder: Path) -> None:
+    def write_description(self, folder: RunFolder, pictures: bool) -> None:
+        if folder.world.is_main:
+            files.write_json(folder.path / "dataset.json", self._statistics)
+            if pictures:
+                self._draw(folder.path)
+
+    def _draw(self, folder: Path) -> None:
         """The pictures that show whether the labels were read as meant."""
         names, store = self.dataset.names, self.batches.store
         plots.labels(folder / "labels.jpg", store.split, self._boxes_by_class, store.long_side)

@@ -20,7 +20,7 @@ from boxwright.utils.options.hyp import Hyp, as_options, write_hyp
 from boxwright.utils.options.train import TrainOptions
 from boxwright.utils.run import resume
 from boxwright.utils.run.writer import BackgroundWriter
-from boxwright.utils.system import console, files, hardware
+from boxwright.utils.system import console, files, hardware, ownership
 from boxwright.utils.system.dist import World
 from boxwright.utils.training import checkpoint
 
@@ -89,6 +89,20 @@ class RunFolder:
         console.warn(f"{self.best} is gone, so the report is for {self.last.name}.")
         return self.last, checkpoint.load(self.last)
 
+    def _remove_earlier_run(self, start_weights: str) -> None:
+        """A folder holds one run. Under --exist-ok, the files of the one before go when this one is sure to start."""
+        if not (self.path / "opt.yaml").exists():
+            return
+        for path in ownership.own_files(self.path, ownership.TRAINING_FILES):
+            if start_weights and path.resolve() == Path(start_weights).resolve():
+                kept = path.replace(self.path / ownership.START_FILE)
+                ownership.record(kept)
+                console.notice(f"{path} will be this run's, so the weights that it starts from are now {kept}.")
+            else:
+                path.unlink()
+        for events in self.path.glob("events.out.tfevents.*"):
+            events.unlink()
+
     @_on_main
     def describe(
         self,
@@ -105,6 +119,7 @@ class RunFolder:
             weights_sha256 = self.saved["training"]["weights_sha256"]
         else:
             weights_sha256 = files.sha256(weights) if weights.is_file() else None
+            self._remove_earlier_run(config.weights)
         self._setup = {
             "options": stored,
             "hyp": dataclasses.asdict(hyp),

@@ -9,6 +9,7 @@ from boxwright.utils.options.train import TrainOptions
 from boxwright.utils.system import console, files, text
 
 SHORT_RUN, LARGE_RUN = 5000, 5_000_000  # images x epochs
+SMALL_IMAGES = 128  # px
 SUITABLE_RATES = {"SGD": 0.01, "Adam": 0.001, "AdamW": 0.002, "Muon": 0.003}
 
 
@@ -21,6 +22,8 @@ def default_recipe(config: TrainOptions, image_count: int) -> tuple[str, str]:
         return "hyp.finetune.yaml", "a run from --weights"
     if 0 < seen < SHORT_RUN:
         return "hyp.short.yaml", f"a run from scratch that sees under {SHORT_RUN:,} images"
+    if config.imgsz and config.imgsz < SMALL_IMAGES:
+        return "hyp.small-images.yaml", f"a run from scratch at under {SMALL_IMAGES} px"
     return "hyp.default.yaml", "a run from scratch"
 
 

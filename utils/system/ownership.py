@@ -19,7 +19,8 @@ LEDGER = ".boxwright"
 FORMAT = 1
 
 VALIDATION_FILES = (
-    *("metrics.json", "images.csv", "thresholds.csv", "confusion_matrix.png", "val_batch0_*.jpg"),
+    *("metrics.json", "images.csv", "thresholds.csv", "confusion_matrix.csv", "confusion_matrix.png"),
+    "val_batch0_*.jpg",
     *("P_curve.png", "R_curve.png", "PR_curve.png", "F1_curve.png", "worst/[0-9][0-9]_*.jpg"),
 )
 TRAINING_FILES = (
@@ -29,7 +30,8 @@ TRAINING_FILES = (
     *VALIDATION_FILES,
 )
 SEARCH_FILES = ("weights/best.pt", "status.json", "evolve.csv", "confirm.csv", "evolve.png", "hyp_evolve.yaml")
-RUN_FILES = (*TRAINING_FILES, *SEARCH_FILES)
+START_FILE = "weights/start.pt"  # where a run keeps its --weights, if they were those of the run that it replaced
+RUN_FILES = (*TRAINING_FILES, *SEARCH_FILES, START_FILE)
 
 _PICTURES = ("**/*.[jJ][pP]*[gG]", "**/*.[pP][nN][gG]", "**/*.bmp", "**/*.tif*", "**/*.webp", "**/*.mp4")
 # Outputs that no ledger lists, as the first release's: a file that only we write, its start, and what we wrote with it.
@@ -75,9 +77,8 @@ class Ledger:
         fingerprint = _fingerprint(content, path.suffix)
         if fingerprint not in self._fingerprints.get(name, ()):
             with self.path.open("a", encoding="ascii") as file:
-                file.write(
-                    "\n" + json.dumps([name, fingerprint]) + "\n"
-                )  # the first break ends a line that was cut off
+                # The first break ends a line that a crash cut off.
+                file.write("\n" + json.dumps([name, fingerprint]) + "\n")
             self._fingerprints[name].add(fingerprint)
 
     def remove_if_empty(self) -> None:
@@ -141,6 +142,10 @@ def require_ours(paths: Iterable[Path]) -> None:
     for path in paths:
         if os.path.lexists(path) and not is_ours(path):
             raise refusal(path)
+
+
+def own_files(folder: Path, patterns: Iterable[str]) -> list[Path]:
+    return [path for path in _matches(folder, patterns) if is_ours(path)]
 
 
 def refusal(path: Path) -> InputError:

@@ -73,7 +73,7 @@ def verify(path: Path) -> None:
             # torch.serialization.set_crc32_options(False) leaves every checksum at 0.
             has_checksums = any(member.CRC for member in archive.infolist())
             is_damaged = has_checksums and archive.testzip() is not None
-    except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError):
+    except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, OSError, ValueError):
         is_damaged = True
     if is_damaged:
         raise InputError(

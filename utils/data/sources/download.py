@@ -12,8 +12,7 @@ from urllib.parse import urlsplit
 import torch
 
 from boxwright.utils.data.sources import paths
-from boxwright.utils.data.sources.transfer import fetch as fetch
-from boxwright.utils.data.sources.transfer import need_space
+from boxwright.utils.data.sources.transfer import fetch, need_space
 from boxwright.utils.errors import InputError, blame
 from boxwright.utils.options.fields import option, parse
 from boxwright.utils.system import console, files, text
