@@ -15,7 +15,7 @@ test: lint
 lint: .venv/.dev .linked/boxwright
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	cd .linked && ../$(BIN)/lint-imports --config ../pyproject.toml --no-cache
+	cd .linked && ../$(BIN)/lint-imports ../pyproject.toml --no-cache
 	cd .linked && ../$(BIN)/mypy --config-file ../pyproject.toml
 
 gpu:

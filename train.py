@@ -18,10 +18,10 @@ from boxwright.models.inference.predictor import Predictor
 from boxwright.models.inference.suppression import Suppression
 from boxwright.models.prepare import Start, prepare
 from boxwright.models.weights import restore
-from boxwright.utils.data.dataset import Dataset
+from boxwright.utils.data.dataset import DataChoice, Dataset
 from boxwright.utils.data.samples.batches import TrainingBatches, ValidationBatches
 from boxwright.utils.data.samples.loader import Loader
-from boxwright.utils.data.samples.sampler import Epoch, class_weights
+from boxwright.utils.data.samples.sampler import Epoch, class_weights, sample_count
 from boxwright.utils.errors import InputError
 from boxwright.utils.evaluation.metrics import Metrics
 from boxwright.utils.evolution.driver import ModelFacts, is_search, search
@@ -33,7 +33,8 @@ from boxwright.utils.report import lines, plots
 from boxwright.utils.report.board import Board
 from boxwright.utils.run import resume
 from boxwright.utils.run.batch_size import choose_batch_size
-from boxwright.utils.run.feed import Feed, conclude_check, describe_dataset, open_dataset
+from boxwright.utils.run.dataset import conclude_check, describe_dataset, open_dataset
+from boxwright.utils.run.feed import Feed
 from boxwright.utils.run.folder import RunFolder, open_run
 from boxwright.utils.run.hyps import load_hyp
 from boxwright.utils.run.saving import Saver, Stopped
@@ -136,14 +137,14 @@ def set_up(config: TrainOptions, world: World, devices: list[torch.device], fold
     lines.machine(devices, precision, world.size)
 
     dataset = open_dataset(config, world, saved, folder.score_only)
-    image_count = len(dataset.splits["train"])
+    image_count = sample_count(dataset.splits["train"], config.framing)
     hyp, hyp_name = (Hyp(**saved["training"]["hyp"]), "as saved") if saved else load_hyp(config, image_count)
 
     model = restore(saved, plugin) if saved else build_model(config, hyp, dataset, plugin)
-    model.data = config.data
+    model.trained_on = DataChoice(config.data, config.classes, config.holdout)
     model.to(device, memory_format=hardware.memory_format(device))  # type: ignore[call-overload]
     model.freeze(config.freeze)
-    config = dataclasses.replace(config, imgsz=model.image_size)
+    config = dataclasses.replace(config, imgsz=model.framing.imgsz)
     statistics = describe_dataset(dataset, config, world)
 
     batch_size = choose_batch_size(config, hyp, model, image_count, devices, world, precision)
@@ -156,8 +157,17 @@ def set_up(config: TrainOptions, world: World, devices: list[torch.device], fold
 
 
 def build_model(config: TrainOptions, hyp: Hyp, dataset: Dataset, plugin: Plugin) -> Detector:
-    fits_anchors = not config.noautoanchor
-    return prepare(Start(config.cfg, config.weights, config.imgsz, config.seed, fits_anchors, plugin), hyp, dataset)
+    origin = Start(
+        cfg=config.cfg,
+        weights=config.weights,
+        backbone=config.backbone,
+        backbone_weights=config.backbone_weights,
+        framing=config.framing,
+        seed=config.seed,
+        fits_anchors=not config.noautoanchor,
+        plugin=plugin,
+    )
+    return prepare(origin, hyp, dataset)
 
 
 @contextmanager
@@ -173,7 +183,7 @@ def start(setup: Setup, world: World, devices: list[torch.device], folder: RunFo
     best = Best()
 
     derived = recipe.derived(step.loss.weights)
-    lines.model(model.spec.name, len(model.layers) + 1, model.parameter_count, model.image_size)
+    lines.model(model.spec.name, len(model.layers) + 1, model.parameter_count, model.framing)
     lines.recipe(recipe.name, derived | {"CUDA graphs": graphs.description})
 
     environment = resume.environment(feed.dataset, world, setup.plugin)
@@ -354,7 +364,7 @@ def model_facts(config: TrainOptions, hyp: Hyp, dataset: Dataset) -> ModelFacts:
     digest = model.architecture_digest()
     if config.weights:
         digest.update(files.sha256(Path(config.weights).expanduser()).encode())
-    return ModelFacts(model.head.hyp_group, model.image_size, digest.hexdigest())
+    return ModelFacts(model.head.hyp_group, model.framing, digest.hexdigest())
 
 
 def run(on_epoch: OnEpoch | None = None, **options: Any) -> Path:

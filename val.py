@@ -9,15 +9,10 @@ from typing import Any
 
 from boxwright.models.inference.class_matching import match_classes
 from boxwright.models.inference.detect_pass import DetectPass
-from boxwright.models.inference.evaluation import measure_map
+from boxwright.models.inference.evaluation import measure_map, open_loader
 from boxwright.models.inference.loading import open_predictor
-from boxwright.models.inference.predictor import Predictor
 from boxwright.models.inference.suppression import Suppression
-from boxwright.utils.data.dataset import SINGLE_CLASS, Dataset, load_dataset
-from boxwright.utils.data.samples.batches import VALIDATION_MARGIN, ValidationBatches
-from boxwright.utils.data.samples.image_cache import ImageStore
-from boxwright.utils.data.samples.loader import Loader, fit_workers
-from boxwright.utils.data.split import Split
+from boxwright.utils.data.dataset import SINGLE_CLASS, DataChoice, Dataset, load_dataset
 from boxwright.utils.errors import InputError
 from boxwright.utils.media.split_outputs import OnImage, coco_results, label_files
 from boxwright.utils.options import cli
@@ -36,7 +31,7 @@ def run(**options: Any) -> dict[str, Any]:
     with interrupts.unwinding("The reports are incomplete."), hardware.configured(device, world.cpus):
         predictor = open_predictor(config, config.augment)
         single_class = config.single_cls or predictor.names == (SINGLE_CLASS,)
-        dataset = open_dataset(config, predictor.network.data, single_class)
+        dataset = open_dataset(config, predictor.network.trained_on, single_class)
         split = dataset.splits[config.split]
         class_numbers = match_classes(predictor.names, dataset.names, split, single_class)
         console.say(f"{config.weights} at {max(predictor.size)} px on {hardware.device_name(device)}")
@@ -45,7 +40,10 @@ def run(**options: Any) -> dict[str, Any]:
 
         for_map = predictor.renamed(dataset.names, class_numbers)
         for_map.suppression = map_suppression(config)
-        with open_loader(config, predictor, split, world) as loader, open_writers(config, dataset, folder) as writers:
+        with (
+            open_loader(predictor, split, config.batch_size, config.workers, world) as loader,
+            open_writers(config, dataset, folder) as writers,
+        ):
             metrics = measure_map(for_map, loader, world, cap=config.metric_cap, on_image=writers, timed=True)
         assert metrics is not None
 
@@ -87,22 +85,23 @@ def with_flags(usual: Suppression, config: ValOptions) -> Suppression:
     return dataclasses.replace(usual, **given)
 
 
-def open_dataset(config: ValOptions, trained_on: str, single_class: bool) -> Dataset:
-    source = config.data or trained_on
+def open_dataset(config: ValOptions, trained_on: DataChoice, single_class: bool) -> Dataset:
+    source = config.data or trained_on.data
     if not source:
         raise InputError("these weights do not say which dataset they were trained on", "Give --data.")
     needed = [config.split]
-    is_new = os.path.abspath(source) != trained_on
-    dataset = load_dataset(source, needed, single_class=single_class, trust_index=config.trust_index, is_new=is_new)
+    is_new = os.path.abspath(source) != trained_on.data
+    dataset = load_dataset(
+        source,
+        needed,
+        classes=config.classes or (() if is_new else trained_on.classes),
+        holdout=trained_on.holdout,
+        single_class=single_class,
+        trust_index=config.trust_index,
+        is_new=is_new,
+    )
     dataset.check(needed, config.skip_bad)
     return dataset
-
-
-def open_loader(config: ValOptions, predictor: Predictor, split: Split, world: World) -> Loader[ValidationBatches]:
-    store = ImageStore(split, max(predictor.size))
-    batches = ValidationBatches(store, predictor.letterbox(VALIDATION_MARGIN), config.batch_size)
-    workers = hardware.default_workers(predictor.device, world.cpus) if config.workers is None else config.workers
-    return Loader(batches, fit_workers(workers, batches.batch_bytes), predictor.device)
 
 
 @contextmanager

@@ -31,6 +31,7 @@ from boxwright.utils.data.samples.loader import Loader
 from boxwright.utils.data.samples.sampler import Epoch, Sampler
 from boxwright.utils.data.sources.formats.coco import Annotations
 from boxwright.utils.data.split import Split
+from boxwright.utils.framing import Framing
 from boxwright.utils.options.hyp import Hyp
 from boxwright.utils.system import console
 from boxwright.utils.system.dist import World
@@ -103,7 +104,7 @@ def check(source):
 def epoch_memory(source):
     """The tree's memory after each tenth of an epoch's batches, with 2 workers and no image cache."""
     store = ImageStore(load_dataset(source, ["train"], trust_index=True).splits["train"], 64)
-    sampler = Sampler(store.split, 0, 64, 64, 16, rect=False, multi_scale=False)
+    sampler = Sampler(store.split, 0, 64, Framing.square(64), 16, rect=False, multi_scale=False)
     with Loader(TrainingBatches(store, sampler, Hyp(), World(), 10**9), 2, CPU) as loader:
         stream = loader.batches((Epoch(0), number) for number in range(sampler.batch_count))
         return [

@@ -12,7 +12,9 @@ from boxwright.models.blocks.base import activation
 from boxwright.models.heads.base import Head, Predictions
 from boxwright.models.layers import PROBE_SIDE, build_layers, parameter_count
 from boxwright.models.spec import ModelSpec
+from boxwright.utils.data.dataset import DataChoice
 from boxwright.utils.errors import InputError
+from boxwright.utils.framing import Framing
 from boxwright.utils.options.hyp import Hyp
 from boxwright.utils.plugin import NO_PLUGIN, Plugin
 from boxwright.utils.training.loss import Loss
@@ -24,14 +26,16 @@ class Detector(nn.Module):
     """From (batch, 3, height, width) RGB between 0 and 1 to the head's raw outputs."""
 
     __call__: Callable[..., list[Tensor]]
+    needs_nms = True  # until `use_end_to_end`
     fixed_size = None  # it takes any multiple of its stride
 
     def __init__(
         self, spec: ModelSpec, names: Sequence[str], image_size: int = 640, plugin: Plugin = NO_PLUGIN
     ) -> None:
         super().__init__()
-        self.names, self.image_size = tuple(names), image_size
-        self.data = ""  # the dataset that it was trained on, where that is known
+        self.names = tuple(names)
+        self.framing = Framing.square(image_size)  # how it saw images in training
+        self.trained_on = DataChoice()
         spec = spec.with_plugin(plugin)
         self.layers, maps = build_layers(spec, plugin)
         self.stride = max(PROBE_SIDE // output.shape[2] for output in maps.values())
@@ -61,6 +65,10 @@ class Detector(nn.Module):
         return self.head.build_loss(hyp, self.image_size)
 
     @property
+    def image_size(self) -> int:
+        return self.framing.long_side
+
+    @property
     def parameter_count(self) -> int:
         return parameter_count(self)
 
@@ -74,8 +82,10 @@ class Detector(nn.Module):
             "architecture": self.spec.to_dict(),
             "names": list(self.names),
             "image_size": self.image_size,
+            "canvas": list(self.framing.canvas),
+            "tile": self.framing.tile,
             "stride": self.stride,
-            "data": self.data,
+            **self.trained_on.stored(),
         }
 
     def fused(self) -> "Detector":

@@ -11,6 +11,7 @@ from boxwright.models.spec import ModelSpec
 from boxwright.models.transfer import transfer
 from boxwright.utils import images
 from boxwright.utils.data.dataset import Dataset
+from boxwright.utils.framing import Framing
 from boxwright.utils.options.hyp import Hyp, notice_unused
 from boxwright.utils.plugin import Plugin
 
@@ -23,10 +24,12 @@ class Start:
 
     cfg: str
     weights: str
-    image_size: int | None
+    framing: Framing
     seed: int
     fits_anchors: bool
     plugin: Plugin
+    backbone: str = ""
+    backbone_weights: str = ""
 
 
 def prepare(start: Start, hyp: Hyp, dataset: Dataset) -> Detector:
@@ -38,12 +41,15 @@ def prepare(start: Start, hyp: Hyp, dataset: Dataset) -> Detector:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(start.seed)
         model = Detector(spec, dataset.names, plugin=start.plugin)
-        model.image_size = images.fit_to_stride(start.image_size or model.image_size, model.stride)
+        fitted_sides = {side: images.fit_to_stride(side, model.stride) for side in set(start.framing.canvas)}
+        width, height = (fitted_sides[side] for side in start.framing.canvas)
+        framing = Framing((width, height), start.framing.tile)
         if start.fits_anchors:
             source_head = source.spec.head if source else None
-            fitted = model.head.fitted_spec(dataset.splits["train"], model.image_size, hyp, source_head)
+            fitted = model.head.fitted_spec(dataset.splits["train"], framing, hyp, source_head)
             if fitted != model.spec.head:
-                model = Detector(spec.with_head(fitted), dataset.names, model.image_size, start.plugin)
+                model = Detector(spec.with_head(fitted), dataset.names, plugin=start.plugin)
+    model.framing = framing
     notice_unused(hyp, model.head.hyp_group)
     if source:
         transfer(source, state, model)

@@ -12,14 +12,13 @@ from boxwright.models import families, published
 from boxwright.models.detector import Detector
 from boxwright.models.foreign import darknet, peer_checkpoint, peer_yaml, pickles
 from boxwright.models.spec import ModelSpec
-from boxwright.models.transfer import match_names
 from boxwright.utils import errors
+from boxwright.utils.data.dataset import DataChoice
 from boxwright.utils.errors import InputError, blame
+from boxwright.utils.framing import Framing
 from boxwright.utils.plugin import NO_PLUGIN, Plugin
 from boxwright.utils.system import files, text
 from boxwright.utils.training.checkpoint import FORMAT
-
-__all__ = ["find_weights", "is_darknet", "match_names", "read_for_transfer", "read_spec", "read_weights", "restore"]
 
 # What a reader may raise when a file's structure is not the one that it expects.
 _STUMBLES = (AttributeError, LookupError, TypeError, ValueError, ArithmeticError, RuntimeError, StopIteration)
@@ -59,7 +58,9 @@ def restore(checkpoint: dict[str, Any], plugin: Plugin = NO_PLUGIN) -> Detector:
     """The averaged model of one of our checkpoints."""
     spec = ModelSpec.from_dict(checkpoint["architecture"])
     model = Detector(spec, checkpoint["names"], checkpoint["image_size"], plugin)
-    model.data = checkpoint["data"]
+    width, height = checkpoint.get("canvas", model.framing.canvas)
+    model.framing = Framing((width, height), checkpoint.get("tile", 0))
+    model.trained_on = DataChoice.from_stored(checkpoint)
     model.load_state_dict(checkpoint["model"])
     return model
 

@@ -19,6 +19,7 @@ from boxwright.utils.data.samples.image_cache import ImageStore, cache_images
 from boxwright.utils.data.samples.loader import Loader
 from boxwright.utils.data.samples.render import to_input
 from boxwright.utils.data.samples.sampler import Epoch, Sampler, class_weights
+from boxwright.utils.framing import Framing
 from boxwright.utils.options.hyp import Hyp
 from boxwright.utils.system.dist import World
 
@@ -60,7 +61,7 @@ def test_boxes_stay_on_their_objects(name):
             sources.append(
                 plan.Source((width, height), np.array([[x, y, x + across, y + down]], float), np.array([number]))
             )
-        planned = plan.plan_sample(sources, (160, 128), 128, hyp, random)
+        planned = plan.plan_sample(sources, (160, 128), (128, 128), hyp, random)
         for target in plan.plan_targets([planned], (160, 128)):
             number, box = target[1], target[2:]
             lit, dark = np.empty((2, 128, 160, 3), np.uint8)
@@ -83,7 +84,7 @@ def test_boxes_stay_on_their_objects(name):
 def test_a_still_plan_copies_its_source():
     picture, output = np.random.default_rng(0).integers(0, 256, (2, 64, 64, 3), np.uint8)
     planned = plan.plan_sample(
-        [plan.Source((64, 64), np.zeros((0, 4)), np.zeros(0))], (64, 64), 64, STILL, np.random.default_rng(0)
+        [plan.Source((64, 64), np.zeros((0, 4)), np.zeros(0))], (64, 64), (64, 64), STILL, np.random.default_rng(0)
     )
     render.render(planned, [picture], output)
     np.testing.assert_array_equal(output, picture)
@@ -104,7 +105,7 @@ def test_colour_equals_the_standard_librarys_hsv():
 def maker(source, batch_size=6, rank=0, size=1, cache="off", rect=False, multi_scale=False):
     store = ImageStore(load_dataset(str(source), ["train"]).splits["train"], 64)
     cache_images([store], cache)
-    sampler = Sampler(store.split, 3, batch_size, 64, 16, rect=rect, multi_scale=multi_scale)
+    sampler = Sampler(store.split, 3, batch_size, Framing.square(64), 16, rect=rect, multi_scale=multi_scale)
     return TrainingBatches(store, sampler, Hyp(mixup=0.3, degrees=10), World(rank, size), 10**9)
 
 

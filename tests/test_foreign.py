@@ -20,7 +20,8 @@ from test_datasets import mutate
 from boxwright import export, models, train, val
 from boxwright.models.detector import Detector
 from boxwright.models.foreign.onnx_file import OnnxNetwork
-from boxwright.models.weights import match_names, read_spec, read_weights
+from boxwright.models.transfer import match_names
+from boxwright.models.weights import read_spec, read_weights
 from boxwright.utils.errors import InputError
 
 EIGHTY = [str(number) for number in range(80)]

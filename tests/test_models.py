@@ -17,6 +17,7 @@ from boxwright.models.transfer import transfer
 from boxwright.models.weights import read_spec
 from boxwright.utils.boxes import complete_iou
 from boxwright.utils.errors import InputError
+from boxwright.utils.framing import Framing
 from boxwright.utils.options.hyp import Hyp
 
 COUNTS = {
@@ -187,7 +188,7 @@ def test_anchors_that_are_fitted_to_lines_are_thinner_than_a_pixel(height, expec
     boxes = np.tile([0, 0, 32, height], (50, 1))
     split = SimpleNamespace(sample_boxes=lambda _: (boxes, np.full((50, 2), 64)))
     model = Detector(read_spec(HEADS[1]), "abc", 64)
-    fitted = model.spec.with_head(model.head.fitted_spec(split, 64, Hyp(), None))
+    fitted = model.spec.with_head(model.head.fitted_spec(split, Framing.square(64), Hyp(), None))
     assert Detector(fitted, "abc").head.anchors[0].tolist() == pytest.approx([32, expected])
 
 

@@ -13,7 +13,9 @@ from torch import Tensor, nn
 
 from boxwright.models.detector import Detector
 from boxwright.models.heads.base import Predictions
+from boxwright.utils.data.dataset import DataChoice
 from boxwright.utils.errors import Failure, InputError, blame
+from boxwright.utils.framing import Framing
 from boxwright.utils.images import Size
 from boxwright.utils.system import console, files, text
 from boxwright.utils.system.signatures import what_it_is
@@ -80,7 +82,8 @@ def _metadata(deployed: Deployed, example: Tensor) -> dict[str, str]:
         "stride": model.stride,
         "layout": deployed.layout,
         "imgsz": list(example.shape[2:]),
-        "data": model.data,
+        "tile": model.framing.tile,
+        **model.trained_on.stored(),
         "task": "detect",  # Ultralytics wants this and the next
         "batch": example.shape[0],
     }
@@ -100,6 +103,8 @@ def is_our_export(path: Path) -> bool:
 
 class OnnxNetwork:
     """Runs an exported file as a Detector is run."""
+
+    needs_nms = True
 
     def __init__(self, path: Path, device: torch.device, content: bytes | None = None) -> None:
         """`content` stands in for a file that is not written yet."""
@@ -132,13 +137,19 @@ class OnnxNetwork:
             self.names: tuple[str, ...] = tuple(str(name) for name in names_by_number.values())
             self.stride = int(metadata["stride"])
             self.layout = metadata["layout"]
-            self.data = metadata["data"]
-            self.image_size: int = max(json.loads(metadata["imgsz"]))
+            height, width = json.loads(metadata["imgsz"])
+            self.framing = Framing((width, height), int(metadata.get("tile", 0)))
+            class_choice = ast.literal_eval(metadata.get("class_choice", "[]"))
+            self.trained_on = DataChoice.from_stored(metadata | {"class_choice": class_choice})
         except (KeyError, ValueError, SyntaxError, TypeError, AttributeError):
             raise InputError(
                 "it is an ONNX model without the metadata that export.py writes",
                 "Give the weights that it was made from, or export them with export.py.",
             ) from None
+
+    @property
+    def image_size(self) -> int:
+        return self.framing.long_side
 
     def run(self, images: Tensor) -> Tensor:
         """The file's output for any number of images. A fixed batch is filled up with repeats."""

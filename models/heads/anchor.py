@@ -15,6 +15,7 @@ from boxwright.models.heads.base import PRIOR_SIDE, ClassRows, Head, HeadSpec, P
 from boxwright.utils.boxes import Array, complete_iou, to_corners
 from boxwright.utils.data.split import Split
 from boxwright.utils.errors import InputError
+from boxwright.utils.framing import Framing
 from boxwright.utils.images import Size
 from boxwright.utils.options.fields import checked
 from boxwright.utils.options.hyp import Hyp
@@ -139,11 +140,11 @@ class AnchorHead(Head):
     def class_rows(self) -> dict[str, ClassRows]:
         return {f"outputs.{level}": ClassRows(count, leading=5) for level, count in enumerate(self.anchor_counts)}
 
-    def fitted_spec(self, split: Split, image_size: int, hyp: Hyp, start: HeadSpec | None) -> HeadSpec:
+    def fitted_spec(self, split: Split, framing: Framing, hyp: Hyp, start: HeadSpec | None) -> HeadSpec:
         """With new anchors if the spec has only their number, or if too few boxes match one."""
         is_trained = hyp.fit_to_run and isinstance(start, AnchorSpec) and start.anchors == self.spec.anchors
         enough = anchor_fit.TRAINED_RECALL if is_trained else anchor_fit.GOOD_RECALL
-        sizes = anchor_fit.box_sizes(split, image_size)
+        sizes = anchor_fit.box_sizes(split, framing)
         anchors = anchor_fit.refit(self.anchors.numpy(), sizes, hyp.anchor_t, enough if self.spec.anchors else None)
         if anchors is None:
             return self.spec

@@ -4,6 +4,7 @@ import numpy as np
 
 from boxwright.utils.boxes import Array
 from boxwright.utils.data.split import Split
+from boxwright.utils.framing import Framing
 from boxwright.utils.system import console
 
 GOOD_RECALL = 0.98
@@ -16,10 +17,10 @@ _MIN_SIDE = 2
 _THINNEST = 0.01  # an anchor is rounded to this, and never to 0
 
 
-def box_sizes(split: Split, image_size: int) -> Array:
-    """(n, 2) widths and heights of a sample of the boxes, in pixels at `image_size`. Mere specks are left out."""
+def box_sizes(split: Split, framing: Framing) -> Array:
+    """(n, 2) widths and heights of a sample of the boxes, in pixels of the canvas. Mere specks are left out."""
     boxes, image_sizes = split.sample_boxes(_SAMPLE)
-    sizes = (boxes[:, 2:] - boxes[:, :2]) * image_size / image_sizes.max(1, keepdims=True)
+    sizes = (boxes[:, 2:] - boxes[:, :2]) * framing.scales(image_sizes)
     visible: Array = sizes[sizes.max(1) >= _MIN_SIDE].clip(min=_THINNEST)
     return visible
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from boxwright.utils.data.split import Split
 from boxwright.utils.errors import InputError
+from boxwright.utils.framing import Framing
 from boxwright.utils.options.fields import checked
 from boxwright.utils.options.hyp import Hyp
 from boxwright.utils.training.loss import Loss
@@ -91,7 +92,7 @@ class Head(nn.Module, abc.ABC):
     def class_rows(self) -> dict[str, ClassRows]:
         """The layers that have a row for each class, by path. Fine-tuning keeps the rows of classes that it knows."""
 
-    def fitted_spec(self, split: Split, image_size: int, hyp: Hyp, start: HeadSpec | None) -> HeadSpec:
+    def fitted_spec(self, split: Split, framing: Framing, hyp: Hyp, start: HeadSpec | None) -> HeadSpec:
         """The settings that suit the boxes of a training split. `start` is the head of the run's --weights."""
         return self.spec
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from boxwright.models.weights import match_names
+from boxwright.models.transfer import match_names
 from boxwright.utils.data.split import Split
 from boxwright.utils.errors import InputError
 from boxwright.utils.system import console

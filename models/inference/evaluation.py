@@ -14,12 +14,14 @@ from boxwright.models.heads.base import Predictions
 from boxwright.models.inference.detect_pass import DetectPass
 from boxwright.models.inference.predictor import Predictor
 from boxwright.utils.boxes import Array
-from boxwright.utils.data.samples.batches import ValidationBatches
-from boxwright.utils.data.samples.loader import Loader
+from boxwright.utils.data.samples.batches import VALIDATION_MARGIN, ValidationBatches
+from boxwright.utils.data.samples.image_cache import ImageStore
+from boxwright.utils.data.samples.loader import Loader, fit_workers
+from boxwright.utils.data.split import Split
 from boxwright.utils.evaluation.metrics import Metrics, Scorer
 from boxwright.utils.media.split_outputs import OnImage
 from boxwright.utils.report import validation
-from boxwright.utils.system import console
+from boxwright.utils.system import console, hardware
 from boxwright.utils.system.dist import World
 from boxwright.utils.training.loss import Loss, LossSums, loss_of
 
@@ -44,6 +46,17 @@ class Stopwatch:
 class _RankResult(NamedTuple):
     scorer: Scorer
     loss_sums: Tensor | None  # a stacked LossSums, or None if the rank had no batch or there is no loss
+
+
+def open_loader(
+    predictor: Predictor, split: Split, batch_size: int, workers: int | None, world: World
+) -> Loader[ValidationBatches]:
+    """A split's batches, framed as the predictor wants them."""
+    store = ImageStore(split, max(predictor.size))
+    batches = ValidationBatches(store, predictor.letterbox(VALIDATION_MARGIN), batch_size)
+    if workers is None:
+        workers = hardware.default_workers(predictor.device, world.cpus)
+    return Loader(batches, fit_workers(workers, batches.batch_bytes), predictor.device)
 
 
 def evaluate(

@@ -1,6 +1,6 @@
 """A whole dataset: its splits, indexed and checked, under one list of class names."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,23 @@ from boxwright.utils.system import console
 SINGLE_CLASS = "item"
 _MOST_UNUSABLE_LISTED = 20
 _HELD_OUT_ONE_IN = 10
+
+
+@dataclass(frozen=True)
+class DataChoice:
+    """What a weights file remembers of its dataset, so that val.py opens the same one."""
+
+    data: str = ""
+    classes: tuple[str, ...] = ()
+    holdout: str = "groups"
+
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, Any]) -> "DataChoice":
+        """The first release chose no classes, and held val out by name."""
+        return cls(stored["data"], tuple(stored.get("class_choice", ())), stored.get("holdout", "names"))
+
+    def stored(self) -> dict[str, Any]:
+        return {"data": self.data, "class_choice": list(self.classes), "holdout": self.holdout}
 
 
 @dataclass(frozen=True)
@@ -68,6 +85,8 @@ def load_dataset(
     needed: Sequence[str],
     *,
     also: Sequence[str] = (),
+    classes: Sequence[str] = (),
+    holdout: str = "groups",
     single_class: bool = False,
     trust_index: bool = False,
     is_new: bool = False,

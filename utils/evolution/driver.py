@@ -9,17 +9,20 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from boxwright.utils.data.dataset import Dataset
+from boxwright.utils.data.samples.sampler import sample_count
 from boxwright.utils.errors import InputError
 from boxwright.utils.evolution.history import FILE, FORMAT, LOCK, History
 from boxwright.utils.evolution.space import Space, load_space
 from boxwright.utils.evolution.trial import Train
 from boxwright.utils.evolution.work import Search
+from boxwright.utils.framing import Framing
 from boxwright.utils.options.fields import describe, flag, parse
 from boxwright.utils.options.hyp import Hyp
 from boxwright.utils.options.train import TrainOptions
 from boxwright.utils.run import resume
 from boxwright.utils.run.batch_size import usual_batch_size
-from boxwright.utils.run.feed import cache_images, open_dataset
+from boxwright.utils.run.dataset import open_dataset
+from boxwright.utils.run.feed import cache_images
 from boxwright.utils.run.hyps import load_hyp
 from boxwright.utils.system import console, files, ownership, processes
 from boxwright.utils.system.dist import World
@@ -34,7 +37,7 @@ class ModelFacts(NamedTuple):
     """What a search needs to know of the model that its trials will build."""
 
     head: str
-    image_size: int
+    framing: Framing
     fingerprint: str  # of the architecture and the starting weights
 
 
@@ -58,9 +61,9 @@ def search(given: dict[str, Any], world: World, stop: processes.Stop, train: Tra
     # A trial has one device. What it would refuse is refused now, before any has started.
     Execution(devices[:1], World(), varying_shapes=config.varying_shapes).choose_graphs(config.graphs)
     dataset = _open_dataset(config, world)
-    hyp = saved_hyp or world.decide(lambda: load_hyp(config, len(dataset.splits["train"]))[0])
+    hyp = saved_hyp or world.decide(lambda: load_hyp(config, sample_count(dataset.splits["train"], config.framing))[0])
     model = summarise(config, hyp, dataset)
-    trial_config = _fill_caches(dataclasses.replace(config, imgsz=model.image_size), dataset, world)
+    trial_config = _fill_caches(dataclasses.replace(config, imgsz=model.framing.imgsz), dataset, world)
 
     folder = world.decide(lambda: _folder(config))
     _require_shared_locks(folder, world)
@@ -136,7 +139,7 @@ def _folder(config: TrainOptions) -> Path:
 
 def _space(config: TrainOptions, hyp: Hyp, dataset: Dataset, model: ModelFacts) -> Space:
     assert config.epochs is not None
-    image_count = len(dataset.splits["train"])
+    image_count = sample_count(dataset.splits["train"], model.framing)
     batch_size = config.batch_size
     if batch_size is None or batch_size < 0:  # each trial chooses its own
         batch_size = usual_batch_size(hyp, image_count)

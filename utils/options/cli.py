@@ -110,7 +110,8 @@ def _arity(hint: Any, about: About) -> dict[str, Any]:
     else:
         metavar = about.metavar or {int: "N", float: "X", str: "TEXT"}[item_type]
     if takes_several:
-        return {"metavar": metavar, "nargs": "+", "action": "extend"}
+        is_one_value = item_type in alternatives(hint)  # as a size is: a second flag replaces the first
+        return {"metavar": metavar, "nargs": "+", "action": "store" if is_one_value else "extend"}
     if about.bare:
         return {"metavar": metavar, "nargs": "?", "const": about.bare}
     return {"metavar": metavar}

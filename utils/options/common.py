@@ -2,6 +2,8 @@
 
 from typing import Any, Literal
 
+from boxwright.utils.errors import InputError
+
 Optimizer = Literal["SGD", "Adam", "AdamW", "Muon"]
 MAX_IMAGE_SIZE = 8192
 MAX_BATCH_SIZE = 65_536
@@ -14,3 +16,11 @@ SKIP_BAD = "leave out images whose label files are bad, instead of refusing the 
 TRUST_INDEX = "open the cached dataset index without checking whether the files have changed"
 METRIC_CAP = "detections that count in mAP, for each image and class; COCO's rule is 100"
 EXIST_OK = "write into project/name even if it exists, instead of numbering a new folder"
+CLASSES = "keep only these classes, in this order; NAME=NEW renames or merges"
+TILE: dict[str, Any] = {"low": 0, "high": 32768}
+SMALLEST_TILE = 32
+
+
+def check_tile(tile: int | None) -> None:
+    if tile and tile < SMALLEST_TILE:
+        raise InputError(f"--tile cannot be {tile}", f"Give a window's side in pixels, {SMALLEST_TILE} or more.")

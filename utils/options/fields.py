@@ -147,7 +147,8 @@ def _convert(value: Any, hint: Any) -> Any:
         return value
     if typing.get_origin(main_type) is tuple:
         items = value if isinstance(value, list) else [value]
-        return tuple(_convert(item, typing.get_args(main_type)[0]) for item in items)
+        converted = tuple(_convert(item, typing.get_args(main_type)[0]) for item in items)
+        return converted[0] if len(converted) == 1 and type(converted[0]) in others else converted
     if main_type is str and isinstance(value, list) and value and all(type(item) is int for item in value):
         return ",".join(map(str, value))  # as in device=[0, 1]
     if not isinstance(value, str) and not hasattr(value, "__float__"):

@@ -5,18 +5,24 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from boxwright.utils.errors import InputError
+from boxwright.utils.framing import Framing
 from boxwright.utils.options.common import (
     BATCH_SIZE,
+    CLASSES,
     EXIST_OK,
     IMAGE_SIZE,
     METRIC_CAP,
     SHARE,
     SKIP_BAD,
+    TILE,
     TRUST_INDEX,
     WORKERS,
     Optimizer,
+    check_tile,
 )
 from boxwright.utils.options.fields import option
+
+DEFAULT_IMAGE_SIZE = 640
 
 
 @dataclass(frozen=True)
@@ -35,9 +41,17 @@ class TrainOptions:
     }
 
     data: str = option("demo.yaml", "a dataset yaml, a Darknet .data file or a dataset's folder", "Data")
-    imgsz: int | None = option(
-        None, "long side of the images, in pixels: 640, or 128 on the demo set", "Data", fixed=True, **IMAGE_SIZE
+    imgsz: tuple[int, ...] | int | None = option(
+        None,
+        "long side of the images in pixels, or height and width: 640, or 128 on the demo set",
+        "Data",
+        fixed=True,
+        **IMAGE_SIZE,
     )
+    tile: int = option(
+        0, "train on windows of this many source pixels a side, each resized to --imgsz", "Data", fixed=True, **TILE
+    )
+    classes: tuple[str, ...] = option((), CLASSES, "Data", fixed=True, metavar="NAME[=NEW]")
     cache: Literal["auto", "ram", "disk", "off"] = option(
         "auto",
         "where shrunk images are kept; auto is ram if they fit, else disk if that is less to read",
@@ -51,6 +65,12 @@ class TrainOptions:
     fraction: float = option(
         1.0, "share of the training images to use; with --evolve, of val too", "Data", fixed=True, low=1e-6, high=1
     )
+    holdout: Literal["groups", "names"] = option(
+        "groups",
+        "where val is held out of train, keep near-duplicates together, or go by name alone",
+        "Data",
+        fixed=True,
+    )
     check: bool = option(False, "report on the dataset and stop before training", "Data")
     skip_bad: bool = option(False, SKIP_BAD, "Data")
     trust_index: bool = option(False, TRUST_INDEX, "Data")
@@ -58,6 +78,12 @@ class TrainOptions:
     weights: str = option("", "weights to start from; '' is from scratch", "Model", fixed=True)
     cfg: str = option(
         "", "a model yaml or Darknet cfg; by default that of --weights, else yolov8n.yaml", "Model", fixed=True
+    )
+    backbone: str = option(
+        "", "a timm model to put under the neck and head of --cfg", "Model", fixed=True, metavar="NAME"
+    )
+    backbone_weights: str = option(
+        "", "a file with its weights, or 'none'; by default those of the model hub", "Model", fixed=True, metavar="FILE"
     )
     freeze: tuple[int, ...] = option(
         (), "one number freezes that many first layers; several freeze those layers", "Model", fixed=True, low=0
@@ -139,6 +165,9 @@ class TrainOptions:
     noplots: bool = option(False, "draw no pictures", "Run")
 
     def __post_init__(self) -> None:
+        self._check_framing()
+        if self.backbone_weights and not self.backbone:
+            raise InputError("--backbone-weights belongs to --backbone", "Name the timm model too.")
         if self.batch_size == 0:
             raise InputError("--batch-size cannot be 0", "Give a positive number, or -1 to fit memory.")
         if self.rect and self.image_weights:
@@ -158,6 +187,22 @@ class TrainOptions:
                 "a trial of --evolve has one rank and keeps no checkpoints, so --sync-bn and --save-period cannot act",
                 "Drop them.",
             )
+
+    def _check_framing(self) -> None:
+        if isinstance(self.imgsz, tuple) and len(self.imgsz) != 2:
+            raise InputError(f"--imgsz has {len(self.imgsz)} numbers", "Give one, or height and width.")
+        check_tile(self.tile)
+        if self.tile and not self.framing.is_square:
+            raise InputError("the windows of --tile are square, and --imgsz is not", "Give --imgsz one number.")
+        if self.rect and (self.tile or not self.framing.is_square):
+            raise InputError("--rect chooses each batch's shape, which --tile or --imgsz H W has fixed", "Drop --rect.")
+
+    @property
+    def framing(self) -> Framing:
+        if isinstance(self.imgsz, tuple):
+            height, width = self.imgsz
+            return Framing((width, height), self.tile)
+        return Framing.square(self.imgsz or DEFAULT_IMAGE_SIZE, self.tile)
 
     @property
     def varying_shapes(self) -> bool:

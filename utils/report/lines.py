@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from boxwright.utils.data.sources.spec import DEMO, find_dataset
+from boxwright.utils.framing import Framing
 from boxwright.utils.report.validation import number
 from boxwright.utils.system import console, files, hardware
 
@@ -18,8 +19,8 @@ def machine(devices: list[torch.device], precision: str, ranks: int) -> None:
     console.say(f"Boxwright {files.version()}, torch {torch.__version__}: {place}, {arithmetic}")
 
 
-def model(name: str, layers: int, parameters: int, image_size: int) -> None:
-    console.say(f"Model: {name}, {layers} layers, {parameters:,} parameters, {image_size} px")
+def model(name: str, layers: int, parameters: int, framing: Framing) -> None:
+    console.say(f"Model: {name}, {layers} layers, {parameters:,} parameters, {framing}")
 
 
 def recipe(name: str, derived: Mapping[str, str]) -> None:

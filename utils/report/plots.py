@@ -10,6 +10,7 @@ import numpy as np
 
 from boxwright.utils.boxes import to_centres
 from boxwright.utils.data.split import Split
+from boxwright.utils.framing import Framing
 from boxwright.utils.report.drawing import colour
 from boxwright.utils.report.fonts import font_for, legible
 from boxwright.utils.system import files
@@ -71,7 +72,7 @@ def results(path: Path, rows: Sequence[Mapping[str, float | None]]) -> None:
                 axes.legend(frameon=False)
 
 
-def labels(path: Path, split: Split, boxes_per_class: Mapping[str, int], image_size: int) -> None:
+def labels(path: Path, split: Split, boxes_per_class: Mapping[str, int], framing: Framing) -> None:
     """How many boxes each class has, where they lie and how large they are."""
     names, counts = list(boxes_per_class), list(boxes_per_class.values())
     shown = sorted(range(len(names)), key=lambda number: -counts[number])[:MOST_CLASSES]
@@ -79,7 +80,7 @@ def labels(path: Path, split: Split, boxes_per_class: Mapping[str, int], image_s
     corners, image_sizes = split.sample_boxes(_MOST_POINTS)
     boxes = to_centres(corners)
     centres = boxes[:, :2] / image_sizes
-    sizes = boxes[:, 2:] * image_size / image_sizes.max(1, keepdims=True)
+    sizes = boxes[:, 2:] * framing.scales(image_sizes)
 
     with figure(path, 1, 3, (13, 4.5), shown_names) as (by_class, by_place, by_size):
         colours = [class_colour(number) for number in shown]
@@ -95,7 +96,7 @@ def labels(path: Path, split: Split, boxes_per_class: Mapping[str, int], image_s
 
         opacity = np.clip(300 / max(len(sizes), 1), 0.05, 1)  # the more points, the fainter each
         by_size.scatter(*sizes.T, s=4, alpha=opacity, linewidths=0)
-        by_size.set(title=f"sizes at {image_size} px", xlabel="width", ylabel="height", xlim=(0, None), ylim=(0, None))
+        by_size.set(title=f"sizes at {framing}", xlabel="width", ylabel="height", xlim=(0, None), ylim=(0, None))
 
 
 def short_name(name: str) -> str:

@@ -49,8 +49,7 @@ def choose_batch_size(
     else:
         each = max(math.ceil(usual_batch_size(hyp, image_count) / shares), LEAST_A_GPU if device.type == "cuda" else 1)
     if config.batch_size == -1 or device.type == "cuda":
-        assert config.imgsz is not None
-        side = config.imgsz * (1.5 if config.multi_scale else 1)
+        side = math.sqrt(math.prod(config.framing.canvas)) * (1.5 if config.multi_scale else 1)
         fitting = -world.max(-fitting_images(model, device, precision, side, _free_memory(device, world)))[0]
         if graphs.may_be_used(config.graphs) and not config.varying_shapes:
             fitting //= 2  # graphs keep one step's memory, and each new shape is first run eagerly beside them

@@ -1,13 +1,11 @@
-"""A run's data: opening the dataset, saying what is in it, and making its loaders."""
+"""A run's batches: the image cache, the makers of batches and their loaders."""
 
-import dataclasses
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from boxwright.utils.data.checks.summary import show, show_findings, show_in_full, summarise
-from boxwright.utils.data.dataset import Dataset, load_dataset
+from boxwright.utils.data.dataset import Dataset
 from boxwright.utils.data.samples import image_cache
 from boxwright.utils.data.samples.batches import VALIDATION_MARGIN, TrainingBatches, ValidationBatches
 from boxwright.utils.data.samples.image_cache import ImageStore
@@ -17,77 +15,23 @@ from boxwright.utils.data.samples.sampler import Sampler
 from boxwright.utils.images import Letterbox
 from boxwright.utils.options.train import TrainOptions
 from boxwright.utils.plugin import Plugin
-from boxwright.utils.report import drawing, plots, tables
-from boxwright.utils.run import resume
+from boxwright.utils.report import drawing, plots
+from boxwright.utils.run.dataset import NEEDED
 from boxwright.utils.run.folder import RunFolder
-from boxwright.utils.system import console, files, hardware
+from boxwright.utils.system import files, hardware
 from boxwright.utils.system.dist import World
 from boxwright.utils.training.data_wait import DataWait, waiting_remedy
 from boxwright.utils.training.recipe import Recipe
 
-NEEDED = ("train", "val")
 _BATCH_PICTURES = 3
 _RECENT_IMAGES_MEMORY = 0.25  # of what is available, for the partners of uncached mosaics
 # A val split stays on the device if a rank's part of it takes at most so many bytes, and this share of those free.
 _KEPT_VAL_BYTES, _KEPT_VAL_SHARE = 1 << 30, 0.05
 
 
-def open_dataset(
-    config: TrainOptions, world: World, saved: dict[str, Any] | None = None, score_only: bool = False
-) -> Dataset:
-    """The dataset of a run. With --check, one that training would refuse is opened too, so that it can be shown."""
-    optional = () if score_only else ("test",)
-    trust = config.trust_index or world.local_rank > 0  # the node's first rank has just checked the files
-    dataset = world.in_turn(
-        lambda: load_dataset(config.data, NEEDED, also=optional, single_class=config.single_cls, trust_index=trust)
-    )
-    can_be_shown = dataset.splits["train"].index.boxes.size > 0 and len(dataset.splits["val"]) > 0
-    if not (config.check and can_be_shown):
-        dataset.check(NEEDED, config.skip_bad)
-    if saved:
-        resume.check_classes(saved, dataset)
-    shortened = NEEDED if score_only else ("train",)
-    splits = dataset.splits | {name: dataset.splits[name].fraction(config.fraction) for name in shortened}
-    dataset = dataclasses.replace(dataset, splits=splits)
-    world.require_same([dataset.names, *(splits[name].fingerprint for name in NEEDED)], "the dataset")
-    return dataset
-
-
-def describe_dataset(dataset: Dataset, config: TrainOptions, world: World) -> dict[str, Any]:
-    """Show the dataset's statistics, and return them."""
-
-    def on_main() -> dict[str, Any]:
-        assert config.imgsz is not None
-        summary = summarise(dataset, config.imgsz)
-        show(dataset, summary)
-        if config.check:
-            show_in_full(summary, config.imgsz)
-        return summary
-
-    return world.decide(on_main)
-
-
-def conclude_check(dataset: Dataset, config: TrainOptions, folder: RunFolder) -> None:
-    """List every problem, and refuse the dataset if training would."""
-    count = sum(sum(index.finding_counts.values()) for index in dataset.indexes.values())
-    if folder.world.is_main and count:
-        rows = ((split, *finding) for split, index in dataset.indexes.items() for finding in index.findings())
-        tables.write_csv(folder.path / "problems.csv", ("split", "kind", "file", "line", "detail"), rows)
-        show_findings(dataset)
-        console.say(
-            f"All {console.count(count, 'finding')}, each with its file and line: {folder.path / 'problems.csv'}"
-        )
-    dataset.check(NEEDED, config.skip_bad)
-    folder.set_status("finished", "--check")
-    console.say(
-        f"The dataset is ready to train on. Look at the pictures in {folder.path} to see that the boxes sit right."
-    )
-
-
 def cache_images(dataset: Dataset, config: TrainOptions, world: World) -> tuple[ImageStore, ImageStore, str]:
     """The stores of train and val, and where they are cached."""
-    assert config.imgsz is not None
-    train, val = (ImageStore(dataset.splits[name], config.imgsz) for name in NEEDED)
+    train, val = (ImageStore(dataset.splits[name], config.framing.long_side, config.tile) for name in NEEDED)
     request = "off" if config.check else config.cache
     return train, val, world.in_turn(lambda: image_cache.cache_images([train, val], request))
 
@@ -110,15 +54,21 @@ class Feed:
         self._statistics = statistics
         self._boxes_by_class: dict[str, int] = statistics["splits"]["train"]["boxes_per_class"]
         store, val_store, self.cache = cache_images(dataset, config, world)
-        side = store.long_side
+        framing = config.framing
         sampler = Sampler(
-            store.split, config.seed, recipe.batch_size, side, stride, rect=config.rect, multi_scale=config.multi_scale
+            store.split,
+            config.seed,
+            recipe.batch_size,
+            framing,
+            stride,
+            rect=config.rect,
+            multi_scale=config.multi_scale,
         )
         memory = int(hardware.available_memory() * _RECENT_IMAGES_MEMORY / world.local_size)
         own_augment = PluginAugment(plugin, len(dataset.names)) if plugin.augment else None
         self.batches = TrainingBatches(store, sampler, recipe.hyp, world, memory, own_augment)
 
-        letterbox = Letterbox((side, side), stride, VALIDATION_MARGIN)
+        letterbox = Letterbox(framing.canvas, stride, VALIDATION_MARGIN)
         self.val_batches = ValidationBatches(val_store, letterbox, 2 * len(self.batches.slots))
         room = min(_KEPT_VAL_BYTES, _KEPT_VAL_SHARE * hardware.free_memory(device, world.local_size))
         self.keeps_val = self.val_batches.byte_count / world.size <= room
@@ -152,7 +102,7 @@ class Feed:
     def _draw(self, folder: Path) -> None:
         """The pictures that show whether the labels were read as meant."""
         names, store = self.dataset.names, self.batches.store
-        plots.labels(folder / "labels.jpg", store.split, self._boxes_by_class, store.long_side)
+        plots.labels(folder / "labels.jpg", store.split, self._boxes_by_class, self.batches.sampler.framing)
         for number in range(min(_BATCH_PICTURES, self.recipe.batches)):
             drawing.write_batch(folder / f"train_batch{number}.jpg", self.batches[self.recipe.epoch(0), number], names)
         drawing.write_turned(folder / "turned", self.dataset)

@@ -22,7 +22,7 @@ def default_recipe(config: TrainOptions, image_count: int) -> tuple[str, str]:
         return "hyp.finetune.yaml", "a run from --weights"
     if 0 < seen < SHORT_RUN:
         return "hyp.short.yaml", f"a run from scratch that sees under {SHORT_RUN:,} images"
-    if config.imgsz and config.imgsz < SMALL_IMAGES:
+    if config.framing.long_side < SMALL_IMAGES:
         return "hyp.small-images.yaml", f"a run from scratch at under {SMALL_IMAGES} px"
     return "hyp.default.yaml", "a run from scratch"
 

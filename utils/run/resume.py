@@ -13,7 +13,7 @@ from boxwright.utils.data.sources.spec import DEMO, find_dataset
 from boxwright.utils.errors import InputError, blame
 from boxwright.utils.options.fields import describe, flag, parse
 from boxwright.utils.options.hyp import Hyp
-from boxwright.utils.options.train import TrainOptions
+from boxwright.utils.options.train import DEFAULT_IMAGE_SIZE, TrainOptions
 from boxwright.utils.plugin import Plugin
 from boxwright.utils.run.hyps import load_hyp
 from boxwright.utils.system import console, files, text
@@ -23,9 +23,9 @@ from boxwright.utils.training.progress import Best, Progress
 from boxwright.utils.training.recipe import Recipe
 
 OPTIONS_FORMAT = 1
-DEFAULT_IMAGE_SIZE, DEFAULT_EPOCHS = 640, 100
+DEFAULT_EPOCHS = 100
 OF_ONE_LAUNCH = ("resume", "exist_ok", "time", "options", "check")
-_PATHS = ("data", "weights", "cfg", "search_space", "plugin")
+_PATHS = ("data", "weights", "cfg", "backbone_weights", "search_space", "plugin")
 _HYP_KEYS = ("hyp", "set", "optimizer", "label_smoothing")
 _CHANGE_ROUNDING = ("batch_size", "amp", "sync_bn", "device", "compile", "graphs")
 _NEW_RUN = "To train on from these weights in a new run, give its weights/last.pt as --weights."
@@ -121,12 +121,16 @@ def resolve(given: dict[str, Any]) -> TrainOptions:
     if "training" not in saved:
         raise InputError("it holds weights only", _NEW_RUN, folder / "weights" / "last.pt")
     before = TrainOptions(**saved["training"]["options"])
-    rounds_up_alike = 0 <= saved["image_size"] - (given.get("imgsz") or 0) < saved["stride"]
-    if rounds_up_alike:
+    if given.get("imgsz") and _rounds_up_to(before, given["imgsz"], saved["stride"]):
         given = given | {"imgsz": before.imgsz}
     if given.get("batch_size") == -1:
         given = given | {"batch_size": before.batch_size}
     return changed(before, Hyp(**saved["training"]["hyp"]), given | {"resume": str(folder)}, folder)
+
+
+def _rounds_up_to(before: TrainOptions, imgsz: tuple[int, ...] | int, stride: int) -> bool:
+    asked = TrainOptions(imgsz=imgsz).framing.canvas
+    return all(0 <= fitted - side < stride for fitted, side in zip(before.framing.canvas, asked, strict=True))
 
 
 def changed(

@@ -11,6 +11,7 @@ from boxwright.utils.data.dataset import Dataset
 from boxwright.utils.data.sources.record import BAD_LABEL, FINDINGS, REGULAR
 from boxwright.utils.data.sources.refusals import list_findings
 from boxwright.utils.data.split import Split
+from boxwright.utils.framing import Framing
 from boxwright.utils.system import console, files
 
 TOO_SMALL = 2  # pixels of a side at the training size, at or below which augmentation drops a box
@@ -19,9 +20,9 @@ _MOST_TOO_SMALL_SHARE = 0.05  # of the training boxes, without a warning
 _SHOWN_FINDINGS = 10
 
 
-def summarise(dataset: Dataset, image_size: int) -> dict[str, Any]:
+def summarise(dataset: Dataset, framing: Framing) -> dict[str, Any]:
     """The content of `dataset.json`."""
-    splits = {name: _summarise(split, dataset.names, image_size) for name, split in dataset.splits.items()}
+    splits = {name: _summarise(split, dataset.names, framing) for name, split in dataset.splits.items()}
     pairs = itertools.combinations(dataset.splits.values(), 2)
     shared = {f"{first.name} and {second.name}": _count_shared(first, second) for first, second in pairs}
     return {"names": list(dataset.names), "splits": splits, "shared_images": shared}
@@ -56,7 +57,7 @@ def show(dataset: Dataset, summary: dict[str, Any]) -> None:
         )
 
 
-def show_in_full(summary: dict[str, Any], image_size: int) -> None:
+def show_in_full(summary: dict[str, Any], framing: Framing) -> None:
     """The tables of --check."""
     splits = summary["splits"]
     console.say("Boxes (images) by class")
@@ -68,7 +69,7 @@ def show_in_full(summary: dict[str, Any], image_size: int) -> None:
         rows.append([name, *cells])
     console.table(rows, ">")
 
-    console.say(f"Boxes by their shorter side at --imgsz {image_size}")
+    console.say(f"Boxes by their shorter side at {framing}")
     kinds = {
         "too_small": f"{TOO_SMALL} px or less: too small to learn",
         "small": f"up to {SMALL} px: hard to learn",
@@ -87,7 +88,7 @@ def show_findings(dataset: Dataset) -> None:
             console.say(f"{meaning[0].upper()}{meaning[1:]}:" + "".join(f"\n  {case}" for case in cases))
 
 
-def _summarise(split: Split, names: tuple[str, ...], image_size: int) -> dict[str, Any]:
+def _summarise(split: Split, names: tuple[str, ...], framing: Framing) -> dict[str, Any]:
     class_count = len(names)
     boxes = np.zeros(class_count, np.int64)  # of each class
     images = np.zeros(class_count, np.int64)  # with a box of each class
@@ -106,7 +107,7 @@ def _summarise(split: Split, names: tuple[str, ...], image_size: int) -> dict[st
 
         sizes, centres = all_sizes[owners], to_centres(labels.boxes)
         box_sum += (centres / np.tile(sizes, 2)).sum(0)
-        shorter_side = centres[:, 2:].min(1) * image_size / sizes.max(1)
+        shorter_side = centres[:, 2:].min(1) * framing.scales(sizes)[:, 0]
         too_small += int((shorter_side <= TOO_SMALL).sum())
         small += int(((shorter_side > TOO_SMALL) & (shorter_side <= SMALL)).sum())
     return {

@@ -1,6 +1,7 @@
 """Making whole batches, for training and for validation. This is what loader workers run."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from boxwright.utils.boxes import Array
+from boxwright.utils.data.samples import windows
 from boxwright.utils.data.samples.image_cache import ImageStore
 from boxwright.utils.data.samples.plan import Plan, Source, plan_sample, plan_targets, source_count
 from boxwright.utils.data.samples.plugin_augment import PluginAugment
@@ -20,6 +22,7 @@ from boxwright.utils.options.hyp import Hyp
 from boxwright.utils.system.dist import World
 
 VALIDATION_MARGIN = 0.5  # strides of padding, as YOLOv5 validates with
+_MOSAIC_IMAGES = 4
 _STAND_IN_TRIES = 50
 _KEPT_SOURCES = 4096  # images whose labels are kept ready for planning: all of a small dataset, and a few MB at most
 
@@ -57,16 +60,29 @@ class TrainingBatches:
         self.store, self.sampler, self.hyp, self.own_augment = store, sampler, hyp, own_augment
         share = sampler.batch_size // world.size
         self.slots = range(world.rank * share, (world.rank + 1) * share)
-        # Images that will be partners of later batches, oldest first. Workers divide the capacity among them.
-        self.recent: dict[int, Array] = {}
         self._sources: dict[int, Source] = {}
-        uses_lags = hyp.mosaic and not sampler.rect and not store.cached and sampler.batch_count > PARTNER_LAGS[-1]
-        self.capacity = min(PARTNER_LAGS[-1] * share, memory // (3 * store.long_side**2)) if uses_lags else 0
+        # Decoded images that later samples will want, oldest first, and how many of them a worker may keep.
+        self.recent: dict[int, Array] = {}
+        self._memory = memory
+        self.share_memory_among(1)
+
+    def share_memory_among(self, workers: int) -> None:
+        fitting, share = self._memory // self.store.largest_bytes // workers, len(self.slots)
+        uses_lags = self.hyp.mosaic and not self.sampler.rect and self.sampler.batch_count > PARTNER_LAGS[-1]
+        if self.store.cached:
+            self.capacity = 0
+        elif self.sampler.framing.tile:
+            lanes = windows.LANES // math.gcd(windows.LANES, workers)  # that one worker serves
+            self.capacity = min(2 * lanes * max(share, _MOSAIC_IMAGES), fitting)
+        elif uses_lags:
+            self.capacity = min(PARTNER_LAGS[-1] * share // workers, fitting) + share
+        else:
+            self.capacity = 0
 
     @property
     def batch_bytes(self) -> int:
         """Of the images of the largest batch."""
-        return len(self.slots) * 3 * self.sampler.largest_side**2
+        return len(self.slots) * 3 * math.prod(self.sampler.largest_size)
 
     def __getitem__(self, key: tuple[Epoch, int]) -> Batch:
         return self.make(key)
@@ -74,7 +90,7 @@ class TrainingBatches:
     def make(self, key: tuple[Epoch, int], memory: Array | None = None) -> Batch:
         """A batch of an epoch. Its images are drawn into `memory`, if that is given."""
         epoch, batch = key
-        (width, height), side = self.sampler.shape(epoch, batch)
+        (width, height), frame = self.sampler.shape(epoch, batch)
         pixels: Array = np.ndarray((len(self.slots), height, width, 3), np.uint8, memory)
         plans, sources = [], []
         unreadable: list[str] = []
@@ -82,9 +98,9 @@ class TrainingBatches:
             position = batch * self.sampler.batch_size + slot
             random = self.sampler.random(Stream.SAMPLE, epoch, position)
             loaded = list(self._load(self._wanted_images(epoch, batch, slot, random), epoch, position, unreadable))
-            self._remember(*loaded[0])
-            plan = plan_sample([self._source(*item) for item in loaded], (width, height), side, self.hyp, random)
-            render(plan, [image for _, image in loaded], pixels[at])
+            parts = self._parts(loaded, random)
+            plan = plan_sample([source for source, _ in parts], (width, height), frame, self.hyp, random)
+            render(plan, [image for _, image in parts], pixels[at])
             plans.append(plan)
             sources.append([image for image, _ in loaded])
 
@@ -103,6 +119,17 @@ class TrainingBatches:
         if count == 1:
             return [own]
         return [own, *self.sampler.partners(epoch, batch, slot, count - 1, random)]
+
+    def _parts(self, loaded: list[tuple[int, Array]], random: np.random.Generator) -> list[tuple[Source, Array]]:
+        """What a sample is made of: its images, or a window of each."""
+        framing = self.sampler.framing
+        for image, pixels in loaded if framing.tile else loaded[:1]:
+            self._remember(image, pixels)
+        whole = [(self._source(image, pixels), pixels) for image, pixels in loaded]
+        if not framing.tile:
+            return whole
+        side = min(framing.tile, framing.long_side)  # in the store's pixels, which are never enlarged
+        return [windows.cut_window(source, pixels, side, random) for source, pixels in whole]
 
     def _augment(
         self, augment: PluginAugment, pixels: Array, targets: Array, plans: list[Plan], key: tuple[Epoch, int]
@@ -138,7 +165,7 @@ class TrainingBatches:
         if self.capacity:
             self.recent.pop(image, None)
             self.recent[image] = pixels
-            while len(self.recent) > self.capacity + len(self.slots):
+            while len(self.recent) > self.capacity:
                 del self.recent[next(iter(self.recent))]
 
     def _source(self, image: int, pixels: Array) -> Source:

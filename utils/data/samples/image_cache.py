@@ -19,21 +19,24 @@ from boxwright.utils.system import console, files, hardware
 _MEMORY_SHARE = {"auto": 0.5, "ram": 0.8}  # the system takes the pages back if it needs them
 _DISK_SHARE = 0.9  # of what is free
 _JPEG_BYTES_A_PIXEL = 0.4  # about, for a photograph
-_AT_ONCE = 256
+_AT_ONCE, _BYTES_AT_ONCE = 256, 400_000_000  # of images that are decoded ahead of the writing
 
 
 class ImageStore:
     """The cache file holds each image's pixels, then a byte an image that says whether it could be decoded."""
 
-    def __init__(self, split: Split, long_side: int) -> None:
+    def __init__(self, split: Split, long_side: int, tile: int = 0) -> None:
+        """Images are shrunk to `long_side`, or with `tile`, until a window of that side has it."""
         self.split, self.long_side = split, long_side
         self.cached = False
         sizes = split.sizes
-        shrunk = (sizes * np.minimum(long_side / sizes.max(1, keepdims=True), 1)).round().clip(min=1).astype(np.int64)
+        longest = sizes.max(1, keepdims=True)
+        wanted = np.ceil(longest * (long_side / tile)) if tile else long_side
+        shrunk = (sizes * np.minimum(wanted / longest, 1)).round().clip(min=1).astype(np.int64)
         self.shrunk_sizes = shrunk.astype(np.int32)
         self.starts = np.concatenate([[0], (shrunk.prod(1) * 3).cumsum()])
         rows = hashlib.blake2b(split.rows.tobytes()).hexdigest()
-        self.file = cache.folder() / "images" / f"{cache.key(split.index.file.name, rows, long_side)}.bin"
+        self.file = cache.folder() / "images" / f"{cache.key(split.index.file.name, rows, long_side, tile)}.bin"
         self._memory: mmap.mmap | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -45,17 +48,21 @@ class ImageStore:
         return int(self.starts[-1]) + len(self.split)
 
     @property
+    def largest_bytes(self) -> int:
+        return int(np.diff(self.starts).max(initial=1))
+
+    @property
     def source_bytes(self) -> float:
         """A guess at the size of the images' own files."""
         return _JPEG_BYTES_A_PIXEL * float(self.split.sizes.prod(1, dtype=np.int64).sum())
 
     def get(self, image: int) -> Array:
-        """An image, shrunk to the long side. Raises InputError if it cannot be decoded."""
+        """A shrunk image. Raises InputError if it cannot be decoded."""
         memory = self._map()
+        width, height = self.shrunk_sizes[image].tolist()
         if memory is not None and memory[self.starts[-1] + image]:
-            width, height = self.shrunk_sizes[image].tolist()
             return np.ndarray((height, width, 3), np.uint8, memory, self.starts[image])
-        return images.read_shrunk(self.split.path(image), self.split.size(image), self.long_side)
+        return images.read_shrunk(self.split.path(image), self.split.size(image), max(width, height))
 
     def is_whole(self, file: Path) -> bool:
         try:
@@ -93,10 +100,11 @@ class ImageStore:
                 return b""
 
         count, decoded = len(self.split), bytearray()
+        at_once = max(min(_BYTES_AT_ONCE // self.largest_bytes, _AT_ONCE), 1)
         bar = console.progress(f"Caching {self.split.name}", count, unit=" images")
         with files.atomic(self.file) as file, ThreadPoolExecutor(hardware.cpu_count()) as threads, bar:
-            for first in range(0, count, _AT_ONCE):
-                for image, pixels in enumerate(threads.map(decode, range(first, min(first + _AT_ONCE, count))), first):
+            for first in range(0, count, at_once):
+                for image, pixels in enumerate(threads.map(decode, range(first, min(first + at_once, count))), first):
                     file.write(pixels or bytes(int(self.starts[image + 1] - self.starts[image])))
                     decoded.append(bool(pixels))
                     bar.update()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from boxwright.utils.boxes import Array
-from boxwright.utils.data.samples.plan import Plan, Tile, transform_corners
+from boxwright.utils.data.samples.plan import Piece, Plan, transform_corners
 from boxwright.utils.images import GREY
 from boxwright.utils.system import hardware
 
@@ -16,37 +16,37 @@ from boxwright.utils.system import hardware
 def render(plan: Plan, sources: Sequence[Array], output: Array) -> None:
     """Draw a plan, all but its colour, into an (height, width, 3) array."""
     canvases = [output, *(np.empty_like(output) for _ in plan.layers[1:])]
-    for tiles, canvas in zip(plan.layers, canvases, strict=True):
+    for pieces, canvas in zip(plan.layers, canvases, strict=True):
         canvas.fill(GREY)
-        for tile, reach in zip(tiles, _reaches(tiles, canvas), strict=True):
-            _draw(tile, sources[tile.source], canvas, *reach)
+        for piece, reach in zip(pieces, _reaches(pieces, canvas), strict=True):
+            _draw(piece, sources[piece.source], canvas, *reach)
     if len(canvases) > 1:
         cv2.addWeighted(output, plan.first_weight, canvases[1], 1 - plan.first_weight, 0, dst=output)
 
 
-def _reaches(tiles: list[Tile], canvas: Array) -> list[list[int]]:
-    """The corners of the part of the canvas that each tile can cover."""
+def _reaches(pieces: list[Piece], canvas: Array) -> list[list[int]]:
+    """The corners of the part of the canvas that each piece can cover."""
     far = canvas.shape[1::-1]
-    boxes, in_front = transform_corners(np.array([t.clip for t in tiles]), np.array([t.matrix for t in tiles]))
+    boxes, in_front = transform_corners(np.array([t.clip for t in pieces]), np.array([t.matrix for t in pieces]))
     return list(np.where(in_front[:, None], boxes.clip(0, far * 2).round(), (0, 0, *far)).astype(int).tolist())
 
 
-def _draw(tile: Tile, source: Array, canvas: Array, left: int, top: int, right: int, bottom: int) -> None:
-    """Warp a tile straight into its part of the canvas."""
+def _draw(piece: Piece, source: Array, canvas: Array, left: int, top: int, right: int, bottom: int) -> None:
+    """Warp a piece straight into its part of the canvas."""
     if right <= left or bottom <= top:
         return
-    x1, y1, x2, y2 = tile.clip
+    x1, y1, x2, y2 = piece.clip
     # OpenCV counts from the centres of the first pixels, of the part that is read and the part that is written.
     into_source = np.array([[1, 0, x1 + 0.5], [0, 1, y1 + 0.5], [0, 0, 1]])
     into_window = np.array([[1, 0, -left - 0.5], [0, 1, -top - 0.5], [0, 0, 1]])
-    matrix = into_window @ tile.matrix @ into_source
+    matrix = into_window @ piece.matrix @ into_source
     part, window = source[y1:y2, x1:x2], canvas[top:bottom, left:right]
     size = right - left, bottom - top
-    if tile.matrix[2, :2].any():
+    if piece.matrix[2, :2].any():
         cv2.warpPerspective(part, matrix, size, window, cv2.INTER_LINEAR, cv2.BORDER_TRANSPARENT)
     else:
-        # An upright tile fills its window, and can leave no seam of grey at its edge.
-        upright = not tile.matrix[0, 1] and not tile.matrix[1, 0]
+        # An upright piece fills its window, and can leave no seam of grey at its edge.
+        upright = not piece.matrix[0, 1] and not piece.matrix[1, 0]
         cv2.warpAffine(
             part,
             matrix[:2],

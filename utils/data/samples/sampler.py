@@ -7,8 +7,10 @@ from enum import IntEnum
 import numpy as np
 
 from boxwright.utils.boxes import Array
+from boxwright.utils.data.samples import windows
 from boxwright.utils.data.sources.record import REGULAR
 from boxwright.utils.data.split import Split
+from boxwright.utils.framing import Framing
 from boxwright.utils.images import Size
 
 # A mosaic's partners are in the same slot so many batches earlier. Most worker counts divide these, so the worker that
@@ -31,20 +33,25 @@ class Epoch:
     class_weights: tuple[float, ...] | None = None
 
 
+def sample_count(split: Split, framing: Framing) -> int:
+    """The samples of an epoch: each image once, or windows that make up each image's area."""
+    return int(windows.window_counts(split.sizes, framing.tile).sum()) if framing.tile else len(split)
+
+
 class Sampler:
     def __init__(
-        self, split: Split, seed: int, batch_size: int, image_size: int, stride: int, *, rect: bool, multi_scale: bool
+        self, split: Split, seed: int, batch_size: int, framing: Framing, stride: int, *, rect: bool, multi_scale: bool
     ) -> None:
         self.split, self.seed, self.batch_size = split, seed, batch_size
-        self.image_size, self.stride, self.rect, self.multi_scale = image_size, stride, rect, multi_scale
-        self.batch_count = math.ceil(len(split) / batch_size)
+        self.framing, self.stride, self.rect, self.multi_scale = framing, stride, rect, multi_scale
+        self.batch_count = math.ceil(sample_count(split, framing) / batch_size)
         self._last: tuple[Epoch, Array] | None = None
 
     @property
-    def largest_side(self) -> int:
+    def largest_size(self) -> Size:
         """Of any batch's images."""
-        strides = math.ceil(self.image_size / self.stride)
-        return (strides * 3 // 2 if self.multi_scale else strides) * self.stride
+        strides = math.ceil(self.framing.long_side / self.stride)
+        return self._frame(strides * 3 // 2 if self.multi_scale else strides)
 
     def random(self, stream: Stream, epoch: Epoch, position: int = 0) -> np.random.Generator:
         return np.random.default_rng([self.seed, stream, epoch.number, position])
@@ -58,6 +65,8 @@ class Sampler:
     def partners(self, epoch: Epoch, batch: int, slot: int, count: int, random: np.random.Generator) -> list[int]:
         """Further images for a sample, from outside its own batch wherever the dataset has any."""
         order = self.order(epoch)
+        if self.framing.tile:  # the batch's own images are decoded already, and other windows of them will do
+            return [int(order[batch, (slot + step) % self.batch_size]) for step in range(1, count + 1)]
         lagged = [int(order[batch - lag, slot]) for lag in PARTNER_LAGS] if self.batch_count > PARTNER_LAGS[-1] else []
         own = set(order[batch].tolist())
         if len(own) == len(self.split):
@@ -67,19 +76,24 @@ class Sampler:
             partners += [image for image in random.integers(len(self.split), size=count).tolist() if image not in own]
         return partners[:count]
 
-    def shape(self, epoch: Epoch, batch: int) -> tuple[Size, int]:
-        """The size of a batch's images, and the long side that a source image has in them before any zoom."""
-        side = self.image_size
+    def shape(self, epoch: Epoch, batch: int) -> tuple[Size, Size]:
+        """The size of a batch's images, and the frame that a source image is fitted into before any zoom."""
+        frame = self.framing.canvas
         if self.multi_scale:
-            strides = self.image_size // self.stride
-            random = self.random(Stream.SHAPE, epoch, batch)
-            side = int(random.integers(max(math.ceil(strides / 2), 2), strides * 3 // 2 + 1)) * self.stride
+            strides = self.framing.long_side // self.stride
+            fewest, most = max(math.ceil(strides / 2), 2), strides * 3 // 2
+            frame = self._frame(int(self.random(Stream.SHAPE, epoch, batch).integers(fewest, most + 1)))
         extent = np.ones(2)
         if self.rect:
             sizes = self.split.index.sizes[self.split.rows[self.order(epoch)[batch]]]
             extent = (sizes / sizes.max(1, keepdims=True)).max(0)
-        width, height = (math.ceil(share * side / self.stride) * self.stride for share in extent)
-        return (width, height), side
+        width, height = (math.ceil(side / self.stride) * self.stride for side in extent * frame)
+        return (width, height), frame
+
+    def _frame(self, strides: int) -> Size:
+        """The canvas's shape, with a long side of so many strides."""
+        width, height = (math.ceil(strides * side / self.framing.long_side) for side in self.framing.canvas)
+        return width * self.stride, height * self.stride
 
     def _draw(self, epoch: Epoch) -> Array:
         random, count = self.random(Stream.ORDER, epoch), len(self.split)
@@ -89,10 +103,18 @@ class Sampler:
             by_aspect = np.argsort(sizes[:, 1] / sizes[:, 0], kind="stable")
             filled = np.concatenate([by_aspect, np.resize(by_aspect[::-1], math.prod(shape) - count)])
             return random.permutation(filled.reshape(shape))
+        if self.framing.tile:
+            images = self._draw_images(epoch, count, random)
+            counts = windows.window_counts(self.split.sizes, self.framing.tile)
+            return windows.deal(images.repeat(counts[images]), *shape)
+        return self._draw_images(epoch, math.prod(shape), random).reshape(shape)
+
+    def _draw_images(self, epoch: Epoch, wanted: int, random: np.random.Generator) -> Array:
+        count = len(self.split)
         if epoch.class_weights is not None:
-            return random.choice(count, shape, p=self._image_weights(np.array(epoch.class_weights)))
-        rounds = [random.permutation(count) for _ in range(math.ceil(math.prod(shape) / count))]
-        return np.concatenate(rounds)[: math.prod(shape)].reshape(shape)
+            return random.choice(count, wanted, p=self._image_weights(np.array(epoch.class_weights)))
+        rounds = [random.permutation(count) for _ in range(math.ceil(wanted / count))]
+        return np.concatenate(rounds)[:wanted]
 
     def _image_weights(self, class_weights: Array) -> Array | None:
         weights = np.zeros(len(self.split))

@@ -75,7 +75,7 @@ def _serve(
     processes.become_child()
     cv2.setNumThreads(0)
     if isinstance(maker, TrainingBatches):
-        maker.capacity //= worker_count
+        maker.share_memory_among(worker_count)
     try:
         while True:
             key = connection.recv()
