@@ -18,27 +18,33 @@ from boxwright.utils.errors import InputError
 LEDGER = ".boxwright"
 FORMAT = 1
 
-VALIDATION_FILES = (
+_FIRST_VALIDATION_FILES = (  # those of the first release, which kept no ledger
     *("metrics.json", "images.csv", "thresholds.csv", "confusion_matrix.csv", "confusion_matrix.png"),
     "val_batch0_*.jpg",
     *("P_curve.png", "R_curve.png", "PR_curve.png", "F1_curve.png", "worst/[0-9][0-9]_*.jpg"),
 )
-TRAINING_FILES = (
+_FIRST_TRAINING_FILES = (
     *("weights/best.pt", "weights/last.pt", "weights/epoch[0-9]*.pt", "results.csv", "results.png", "status.json"),
     *("opt.yaml", "hyp.yaml", "environment.json", "dataset.json", "problems.csv"),
     *("labels.jpg", "train_batch[0-9].jpg", "turned/*.jpg"),
-    *VALIDATION_FILES,
+    *_FIRST_VALIDATION_FILES,
 )
+VALIDATION_FILES = (
+    *_FIRST_VALIDATION_FILES,
+    *("report.html", "suspects.csv", "suspects*.jpg", "comparison.csv", "comparison.json"),
+)
+TRAINING_FILES = (*_FIRST_TRAINING_FILES, "report.html", "duplicates.csv", "duplicates*.jpg")
 SEARCH_FILES = ("weights/best.pt", "status.json", "evolve.csv", "confirm.csv", "evolve.png", "hyp_evolve.yaml")
 START_FILE = "weights/start.pt"  # where a run keeps its --weights, if they were those of the run that it replaced
 RUN_FILES = (*TRAINING_FILES, *SEARCH_FILES, START_FILE)
 
 _PICTURES = ("**/*.[jJ][pP]*[gG]", "**/*.[pP][nN][gG]", "**/*.bmp", "**/*.tif*", "**/*.webp", "**/*.mp4")
+_SAVED_PREDICTIONS = ("*_predictions.json", "labels/**/*.txt")
 # Outputs that no ledger lists, as the first release's: a file that only we write, its start, and what we wrote with it.
 _UNLISTED_OUTPUTS = (
-    ("status.json", rb'\{\s*"state": "\w+",\s*"epoch":', TRAINING_FILES),
+    ("status.json", rb'\{\s*"state": "\w+",\s*"epoch":', _FIRST_TRAINING_FILES),
     ("history.jsonl", rb'\{"event": "search"', SEARCH_FILES),
-    ("metrics.json", rb'(?s).*"milliseconds_an_image"', (*VALIDATION_FILES, "*_predictions.json", "labels/**/*.txt")),
+    ("metrics.json", rb'(?s).*"milliseconds_an_image"', (*_FIRST_VALIDATION_FILES, *_SAVED_PREDICTIONS)),
     ("predictions.csv", rb"source,frame,time,class,", ("predictions.csv", "labels/**/*.txt", *_PICTURES)),
 )
 _SIGNATURE_BYTES = 10_000_000
