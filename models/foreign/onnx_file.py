@@ -90,6 +90,12 @@ def _metadata(deployed: Deployed, example: Tensor) -> dict[str, str]:
     return {key: str(value) for key, value in metadata.items()}
 
 
+def is_exported(name: str) -> bool:
+    """Whether --weights names an ONNX file, or an OpenVINO model by its folder or its .xml file."""
+    path = Path(name).expanduser()
+    return path.suffix in (".onnx", ".xml") or (path.is_dir() and any(path.glob("*.xml")))
+
+
 def is_our_export(path: Path) -> bool:
     """Whether export.py wrote this file. A quantiser keeps the metadata, but names itself as the producer."""
     onnx = _library("onnx")
