@@ -98,6 +98,7 @@ class Detector(nn.Module):
     def use_end_to_end(self) -> None:
         """Make a fused model predict with its end-to-end branch, which needs top-k and no NMS. It may be refused."""
         self.head.use_end_to_end()
+        self.needs_nms = False
 
     def load_unfused(self, source: "Detector") -> None:
         """Give this fused model the weights of `source.fused()`, in place. They must have one architecture."""
