@@ -55,6 +55,13 @@ class Split:
         start, end = self.index.box_starts[row : row + 2]
         return self._labels(slice(start, end))
 
+    def label_places(self, image: int) -> list[tuple[str, int]]:
+        """The file and line of each box of `labels`. The line is 0 where the file has none to go to."""
+        row = self.rows[image]
+        start, end = self.index.box_starts[row : row + 2]
+        file = self.index.label_path(row)
+        return [(file, line) for line in self.index.lines[start:end].tolist()]
+
     @property
     def sizes(self) -> Array:
         """(images, 2) widths and heights."""

@@ -20,7 +20,7 @@ from boxwright.utils.data.sources.record import Declared, Entry, Finding, Record
 from boxwright.utils.errors import blame
 from boxwright.utils.system import console
 
-FORMAT = 2
+FORMAT = 3
 _READ_BYTES = 1 << 20
 
 
@@ -47,6 +47,8 @@ class Index:
         self.classes = self._arrays["classes"]
         self.flags = self._arrays["flags"]
         self.areas = self._arrays["areas"]
+        self.lines = self._arrays["lines"]  # of each box in its label file, or 0
+        self._label_folders: list[str] = meta["label_folders"]
 
     def __reduce__(self) -> tuple[type, tuple[Path, cache.Mapped | None]]:
         """A spawned worker maps the file again. It gets a copy only if the file has left the cache meanwhile."""
@@ -57,12 +59,18 @@ class Index:
 
     def path(self, image: int) -> str:
         folder = self.image_folders[self._arrays["folders"][image]]
-        name, _ = self._name_and_id(image)
+        name, _, _ = self._texts(image)
         return os.path.join(folder, name)
+
+    def label_path(self, image: int) -> str:
+        """Empty for an image that has no label file."""
+        folder = self._label_folders[self._arrays["label_folders"][image]]
+        _, label_name, _ = self._texts(image)
+        return os.path.join(folder, label_name)
 
     def image_id(self, image: int) -> int | str:
         """The dataset's own id of an image, else its file's stem, as a number if it is one."""
-        name, own_id = self._name_and_id(image)
+        name, _, own_id = self._texts(image)
         if own_id:
             identifier: int | str = json.loads(own_id)
             return identifier
@@ -78,10 +86,11 @@ class Index:
             for line in lines:
                 yield Finding(*json.loads(line))
 
-    def _name_and_id(self, image: int) -> tuple[str, bytes]:
+    def _texts(self, image: int) -> tuple[str, str, bytes]:
+        """An image's name, its label file's name and its id."""
         start, end = self._arrays["text_starts"][image : image + 2]
-        name, _, own_id = bytes(self._arrays["text"][start:end]).partition(b"/")
-        return os.fsdecode(name), own_id
+        name, label_name, own_id = bytes(self._arrays["text"][start:end]).split(b"/", 2)
+        return os.fsdecode(name), os.fsdecode(label_name), own_id
 
 
 def load_index(title: str, sources: Sequence[Path], roots: Sequence[Path], declared: Declared, trust: bool) -> Index:
@@ -151,7 +160,8 @@ class _Builder:
     def __init__(self) -> None:
         self.columns: dict[str, array[Any]] = {
             "folders": array("I"),
-            "text": array("B"),  # "<file name>/<id>"
+            "label_folders": array("I"),
+            "text": array("B"),  # "<file name>/<label file's name>/<id>"
             "text_starts": array("q", [0]),
             "sizes": array("i"),
             "digests": array("Q"),
@@ -161,12 +171,14 @@ class _Builder:
             "classes": array("h"),
             "flags": array("B"),
             "areas": array("f"),
+            "lines": array("I"),
             "findings": array("B"),  # lines of JSON
         }
         self.folders: dict[str, int] = {}
+        self.label_folders: dict[str, int] = {}
         self.names: dict[str, int] = {}
-        self.label_folders: dict[str, set[str]] = defaultdict(set)  # by the name of their format
-        self.tallies: dict[str, Counter[Hashable]] = defaultdict(Counter)  # likewise
+        self.folders_by_format: dict[str, set[str]] = defaultdict(set)  # of label files
+        self.tallies: dict[str, Counter[Hashable]] = defaultdict(Counter)  # by format
         self.finding_counts: Counter[str] = Counter()
         self.first_findings: dict[str, Finding] = {}
 
@@ -183,22 +195,25 @@ class _Builder:
         columns = self.columns
         folder, name = os.path.split(record.entry.image)
         columns["folders"].append(self.folders.setdefault(folder, len(self.folders)))
-        columns["text"].frombytes(os.fsencode(name) + b"/" + record.entry.id.encode())
+        label_folder, label_name = os.path.split(record.entry.label)
+        columns["label_folders"].append(self.label_folders.setdefault(label_folder, len(self.label_folders)))
+        columns["text"].frombytes(os.fsencode(f"{name}/{label_name}/{record.entry.id}"))
         columns["text_starts"].append(len(columns["text"]))
         columns["sizes"].extend(record.size)
         columns["digests"].append(record.digest)
         columns["name_hashes"].frombytes(hashlib.blake2b(os.fsencode(name), digest_size=4).digest())
         if record.entry.format:
-            self.label_folders[record.entry.format].add(record.entry.label.rpartition(os.sep)[0])
+            self.folders_by_format[record.entry.format].add(label_folder)
         if record.tally:
             self.tallies[record.entry.format].update(record.tally)
-        for class_name, *corners, flag, area in record.boxes:
+        for class_name, *corners, flag, area, line in record.boxes:
             if class_name not in self.names:
                 self._add_class(class_name, record.entry.label)
             columns["boxes"].extend(corners)
             columns["classes"].append(self.names[class_name])
             columns["flags"].append(flag)
             columns["areas"].append(area)
+            columns["lines"].append(line)
         columns["box_starts"].append(len(columns["classes"]))
 
     def _add_class(self, name: str, label_file: str) -> None:
@@ -220,15 +235,16 @@ class _Builder:
         digest = hashlib.blake2b(ascii(list(self.names)).encode(), digest_size=10)
         for name in ("name_hashes", "digests", "box_starts", "boxes", "classes", "flags"):
             digest.update(arrays[name].data)
-        numbered = [folders for name, folders in self.label_folders.items() if table.is_numbered(name)]
+        numbered = [folders for name, folders in self.folders_by_format.items() if table.is_numbered(name)]
         meta = {
             "names": list(self.names),
             "categories": categories,
             "fingerprint": digest.hexdigest(),
             "finding_counts": self.finding_counts,
             "first_findings": self.first_findings,
-            "formats": sorted(self.label_folders),
+            "formats": sorted(self.folders_by_format),
             "numbered_label_folders": sorted(folder for folders in numbered for folder in folders),
             "folders": list(self.folders),
+            "label_folders": list(self.label_folders),
         }
         cache.write_arrays(file, meta, arrays)

@@ -82,8 +82,8 @@ class Box(NamedTuple):
     rotation: float = 0  # degrees about its centre
 
 
-# A box that has been checked, without its line. A plain tuple passes between processes several times faster.
-KeptBox = tuple[str, float, float, float, float, int, float]
+# A box that has been checked, and is upright. A plain tuple passes between processes several times faster.
+KeptBox = tuple[str, float, float, float, float, int, float, int]
 
 
 class Entry(NamedTuple):

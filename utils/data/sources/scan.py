@@ -146,7 +146,7 @@ def _cleaned(record: Record, boxes: list[Box], detail: str = "") -> list[KeptBox
         else:
             if math.isnan(area):
                 area = (x2 - x1) * (y2 - y1)
-            kept[identity] = (*identity, area)
+            kept[identity] = (*identity, area, line)
             if is_outside:
                 record.note("clipped", line, detail)
     return list(kept.values())

@@ -13,6 +13,7 @@ import numpy as np
 from boxwright.utils.boxes import Array
 from boxwright.utils.data import cache
 from boxwright.utils.data.sources import paths
+from boxwright.utils.data.sources.formats import json_text
 from boxwright.utils.data.sources.formats.kinds import WholeSplitFormat
 from boxwright.utils.data.sources.record import BAD_LABEL, CROWD, REGULAR, Box, Entry, Finding, checked_names, id_order
 from boxwright.utils.errors import InputError, blame
@@ -21,12 +22,12 @@ from boxwright.utils.system import text
 Item = dict[str, Any]  # an image, a category or an annotation
 
 MAX_BYTES = 4_000_000_000
-_CACHE_VERSION = 2
+_CACHE_VERSION = 3
 _USED_KEYS = frozenset(
     {"images", "annotations", "categories", "id", "file_name", "coco_url", "width", "height", "name", "supercategory"}
     | {"image_id", "category_id", "bbox", "area", "iscrowd", "rotation", "degrees"}
 )
-_BOX_COLUMNS = ("category", "x", "y", "width", "height", "flag", "area", "rotation")
+_BOX_COLUMNS = ("category", "x", "y", "width", "height", "flag", "area", "rotation", "line")
 _EXPORT = "Export the labels again, as COCO JSON."
 
 
@@ -60,9 +61,9 @@ class Annotations:
     def _boxes(self, position: int) -> list[Box]:
         start, end = self.arrays["starts"][position : position + 2]
         boxes = []
-        for category, x, y, width, height, flag, area, rotation in self.arrays["boxes"][start:end].tolist():
+        for category, x, y, width, height, flag, area, rotation, line in self.arrays["boxes"][start:end].tolist():
             name = self.categories[int(category)]["name"]
-            boxes.append(Box(name, x, y, x + width, y + height, int(flag), area, rotation=rotation))
+            boxes.append(Box(name, x, y, x + width, y + height, int(flag), area, int(line), rotation))
         return boxes
 
 
@@ -86,11 +87,8 @@ def files_for(folder: Path) -> list[Path]:
 
 
 def _parse(path: Path) -> dict[str, list[Item]]:
-    try:
-        content = json.loads(text.read_bytes(path, MAX_BYTES), object_hook=_slim)
-    except (ValueError, RecursionError) as error:
-        cause = f"not valid JSON: {getattr(error, 'msg', error)}"
-        raise InputError(cause, _EXPORT, line=getattr(error, "lineno", 0)) from None
+    source = text.read_bytes(path, MAX_BYTES)
+    content = json_text.parse(source, _EXPORT, _slim)
     if not isinstance(content, dict):
         cause = "it has no 'images' and 'categories': it may be a list of detections, or of Label Studio's tasks"
         raise InputError(cause, _EXPORT)
@@ -99,6 +97,9 @@ def _parse(path: Path) -> dict[str, list[Item]]:
         items = content.get(key)
         if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
             raise InputError(f"it has no list of '{key}'", _EXPORT)
+    lines = json_text.lines_of_key(source, "category_id", len(content["annotations"]))
+    for annotation, line in zip(content["annotations"], lines, strict=True):
+        annotation["line"] = line
     return content
 
 
@@ -148,7 +149,7 @@ def _convert(content: dict[str, list[Item]]) -> tuple[dict[str, Any], dict[str, 
 
     lines = []
     for position, image in enumerate(images):
-        width, height = _side(image.get("width")), _side(image.get("height"))
+        width, height = json_text.side(image.get("width")), json_text.side(image.get("height"))
         lines.append(json.dumps([image["file_name"], image["id"], width, height, faults.get(position, [])]))
     used_categories = set(rows[owners != no_image, _BOX_COLUMNS.index("category")].tolist())
     by_image = np.argsort(owners, kind="stable")
@@ -165,12 +166,13 @@ def _box_row(annotation: Item, category_positions: dict[str, int]) -> tuple[floa
     category = category_positions.get(str(annotation.get("category_id")))
     if category is None:
         raise InputError(f"names category {annotation.get('category_id')}, which is not listed")
-    box = [_number(value) for value in annotation["bbox"]] if isinstance(annotation.get("bbox"), list) else []
+    box = [json_text.number(value) for value in annotation["bbox"]] if isinstance(annotation.get("bbox"), list) else []
     if len(box) != 4 or not math.isfinite(sum(box)):
         raise InputError("has no bbox of four numbers")
-    flag = CROWD if _number(annotation.get("iscrowd")) > 0 else REGULAR
-    area = _number(annotation.get("area"))
-    return category, *box, flag, area if area > 0 else math.nan, _number(annotation.get("degrees", 0))
+    flag = CROWD if json_text.number(annotation.get("iscrowd")) > 0 else REGULAR
+    area = json_text.number(annotation.get("area"))
+    rotation = json_text.number(annotation.get("degrees", 0))
+    return category, *box, flag, area if area > 0 else math.nan, rotation, annotation["line"]
 
 
 def _sorted_images(content: dict[str, list[Item]]) -> list[Item]:
@@ -214,19 +216,6 @@ def _describe(categories: list[Item], used: set[float]) -> list[Item]:
         is_parent = position not in used and mentions[name] > own_mentions
         described.append({"id": category["id"], "name": text.normal(name), "is_parent": is_parent})
     return described
-
-
-def _number(value: Any) -> float:
-    try:
-        return float(value)
-    except (TypeError, ValueError, OverflowError):
-        return math.nan
-
-
-def _side(value: Any) -> int:
-    """A stated width or height, or 0 if there is none."""
-    side = _number(value)
-    return round(side) if math.isfinite(side) else 0
 
 
 FORMAT = WholeSplitFormat(
