@@ -1,5 +1,5 @@
 """What a detector is. `load` is public."""
 
-from boxwright.models.inference.loading import load
+from boxwright.models.inference.model import load
 
 __all__ = ["load"]

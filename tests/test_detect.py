@@ -17,6 +17,7 @@ from PIL import Image
 from boxwright import detect, models, val
 from boxwright.models.detector import Detector
 from boxwright.models.inference.loading import open_predictor
+from boxwright.models.inference.model import Model
 from boxwright.models.inference.predictor import Predictor
 from boxwright.models.weights import read_spec
 from boxwright.utils import boxes, images
@@ -119,7 +120,7 @@ def test_augmented_views_put_boxes_back_where_the_objects_are(shared):
         key=lambda photo: plain(photo).scores.max(initial=0),
     )
     config = ModelOptions(path, imgsz=(480,))
-    every_view = open_predictor(config, augment=True)(photo, iou=1)
+    every_view = Model(open_predictor(config, augment=True))(photo, iou=1)
     near = [
         boxes.pairwise_iou(found.boxes, plain(photo).boxes[:1], np.zeros(1, bool)) > 0.7
         for found in (every_view, plain(photo, iou=1))
