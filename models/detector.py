@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from boxwright.models import fusing
+from boxwright.models.blocks.backbone import Backbone
 from boxwright.models.blocks.base import activation
 from boxwright.models.heads.base import Head, Predictions
 from boxwright.models.layers import PROBE_SIDE, build_layers, parameter_count
@@ -69,6 +70,10 @@ class Detector(nn.Module):
         return self.framing.long_side
 
     @property
+    def backbone(self) -> Backbone | None:
+        return next((layer for layer in self.layers if isinstance(layer, Backbone)), None)
+
+    @property
     def parameter_count(self) -> int:
         return parameter_count(self)
 
@@ -124,7 +129,10 @@ class Detector(nn.Module):
         return [module.weight for module in (stem, *outputs)]
 
     def _apply_norms_and_activations(self) -> None:
+        as_pretrained = set(self.backbone.modules()) if self.backbone else set()
         for name, module in list(self.named_modules()):
+            if module in as_pretrained:
+                continue
             if isinstance(module, nn.BatchNorm2d):
                 module.eps, module.momentum = self.spec.norm_eps, NORM_MOMENTUM
             elif isinstance(module, nn.SiLU):
@@ -137,9 +145,10 @@ class Detector(nn.Module):
         """A layer that leads to no output would get no gradient, which DDP does not allow."""
         needed = set(self.spec.head.sources)
         for number in reversed(range(len(self.layers))):
-            self.layers[number].requires_grad_(number in needed)
             if number in needed:
                 needed.update(self.spec.layers[number].sources)
+            else:
+                self.layers[number].requires_grad_(False)
 
 
 def _build_head(spec: ModelSpec, levels: Sequence[Tensor], class_count: int) -> Head:

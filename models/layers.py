@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from boxwright.models.blocks.backbone import BACKBONE, FEATURES, Backbone, Features
 from boxwright.models.blocks.base import chain
 from boxwright.models.blocks.table import BLOCKS
 from boxwright.models.spec import Layer, ModelSpec
@@ -27,6 +28,10 @@ def build_layers(spec: ModelSpec, plugin: Plugin) -> tuple[nn.ModuleList, dict[i
             try:
                 if layer.plugin_block:
                     module, maps[number] = _build_plugin_block(layer, inputs, budget, plugin)
+                elif layer.block == BACKBONE:  # its maps are read through FEATURES layers, so the image stands in
+                    module, maps[number] = Backbone(**layer.arguments), maps[-1]
+                elif layer.block == FEATURES:
+                    module, maps[number] = _build_features(layer, modules[layer.sources[0]])
                 else:
                     module, maps[number] = _build(layer, inputs, budget)
                 if not 1 <= maps[number].shape[2] <= 4 * PROBE_SIDE:
@@ -74,6 +79,13 @@ def _build_plugin_block(layer: Layer, inputs: list[Tensor], budget: int, plugin:
     if not isinstance(output, Tensor) or output.ndim != 4:
         raise ValueError("its output is no tensor of batch, channels, rows and columns")
     return module, torch.empty(0, output.shape[1], *(side * _PLUGIN_PROBE_SHRINK for side in output.shape[2:]))
+
+
+def _build_features(layer: Layer, backbone: nn.Module) -> tuple[nn.Module, Tensor]:
+    if not isinstance(backbone, Backbone):
+        raise TypeError("its source is no backbone")
+    side = PROBE_SIDE // layer.arguments["stride"]
+    return Features(backbone, **layer.arguments), torch.empty(0, layer.arguments["channels"], side, side)
 
 
 def _repeat(make: Callable[[int], nn.Module], layer: Layer, channels_in: int) -> nn.Module:

@@ -1,10 +1,10 @@
-"""The model that a run starts with, from --cfg, --weights and the dataset."""
+"""The model that a run starts with, from --cfg, --weights, --backbone and the dataset."""
 
 from dataclasses import dataclass
 
 import torch
 
-from boxwright.models import weights
+from boxwright.models import backbones, grafting, weights
 from boxwright.models.detector import Detector
 from boxwright.models.foreign import darknet
 from boxwright.models.spec import ModelSpec
@@ -35,10 +35,10 @@ class Start:
 def prepare(start: Start, hyp: Hyp, dataset: Dataset) -> Detector:
     """Build the model for this dataset's classes, fit its head to the boxes and transfer weights into it."""
     source, state = weights.read_for_transfer(start.weights, start.cfg, start.plugin) if start.weights else (None, {})
-    spec = _choose_spec(start, source, hyp, len(dataset.names))
 
     # Every rank starts from the same weights, whatever its own generators are seeded with.
     with torch.random.fork_rng(devices=[]):
+        spec = _choose_spec(start, source, hyp, len(dataset.names))
         torch.default_generator.manual_seed(start.seed)
         model = Detector(spec, dataset.names, plugin=start.plugin)
         fitted_sides = {side: images.fit_to_stride(side, model.stride) for side in set(start.framing.canvas)}
@@ -51,13 +51,18 @@ def prepare(start: Start, hyp: Hyp, dataset: Dataset) -> Detector:
                 model = Detector(spec.with_head(fitted), dataset.names, plugin=start.plugin)
     model.framing = framing
     notice_unused(hyp, model.head.hyp_group)
+    inherits_backbone = source is not None and source.spec.backbone == spec.backbone
+    if source and not inherits_backbone:  # tensors of two backbones may have the same names by chance
+        state = {key: tensor for key, tensor in state.items() if not key.startswith("layers.0.")}
     if source:
         transfer(source, state, model)
+    if start.backbone and (start.backbone_weights or not inherits_backbone):
+        backbones.load_weights(model, start.backbone_weights)
     return model
 
 
 def _choose_spec(start: Start, source: Detector | None, hyp: Hyp, class_count: int) -> ModelSpec:
-    """The architecture of --cfg, else that of --weights, else the default one."""
+    """The architecture of --cfg, else that of --weights, else the default one, on the model of --backbone."""
     is_darknet = weights.is_darknet(start.weights)
     if source and (is_darknet or not start.cfg):
         spec = source.spec
@@ -65,5 +70,7 @@ def _choose_spec(start: Start, source: Detector | None, hyp: Hyp, class_count: i
         spec = weights.read_spec(start.cfg or DEFAULT_CFG, start.plugin)
     if spec.name.endswith(".cfg") and (is_darknet or start.cfg):
         darknet.tell_unused(spec.name, class_count)
+    if start.backbone:
+        spec = grafting.graft(spec, start.backbone, start.plugin)
     source_head = source.spec.head if source and spec.has_layers_of(source.spec) else None
     return spec.with_head(spec.head.for_run(hyp, source_head))

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from boxwright.models.blocks.backbone import BACKBONE
 from boxwright.models.blocks.base import ACTIVATIONS
 from boxwright.models.blocks.table import BLOCKS
 from boxwright.models.heads.base import HeadSpec
@@ -39,7 +40,7 @@ _CONSTANTS = {"true": True, "false": False, "none": None, "null": None}
 
 @dataclass(frozen=True)
 class Layer:
-    block: str  # a key of BLOCKS, or "plugin." and a key of a plugin's
+    block: str  # a key of BLOCKS, a name from blocks/backbone.py, or "plugin." and a key of a plugin's
     sources: tuple[int, ...]  # earlier layers; -1 is the image
     arguments: dict[str, Any]
     copies: int = 1  # of the block, in a chain
@@ -70,6 +71,11 @@ class ModelSpec:
             for name in layer.activations.values():
                 _check_activation(name, layer.line)
         _check_sources(self.head.sources, len(self.layers))
+
+    @property
+    def backbone(self) -> str:
+        """The name of the timm model that is its first layer, if it has one."""
+        return next((layer.arguments["name"] for layer in self.layers if layer.block == BACKBONE), "")
 
     def has_layers_of(self, other: "ModelSpec") -> bool:
         """Whether both wire the same blocks of the same widths. Files differ in which defaults they write out."""

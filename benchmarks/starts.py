@@ -1,0 +1,93 @@
+"""Pretrained timm backbones against yolov8n from scratch, in equal CPU time on one thread.
+
+Each result is appended to --results as it comes, and is not measured again, so the script can be stopped and restarted.
+"""
+
+import argparse
+import json
+import time
+from pathlib import Path
+
+import common
+import timm  # noqa: F401  (so that no run pays for the import)
+import torch
+from helpers import rows
+
+from boxwright import train
+from boxwright.utils.system import console
+
+STARTS = {
+    "scratch": {},
+    "mobilenetv4": {"backbone": "mobilenetv4_conv_small.e2400_r224_in1k"},
+    "mobilenetv3": {"backbone": "mobilenetv3_large_100.ra_in1k"},
+    "resnet18": {"backbone": "resnet18.a1_in1k"},
+}
+RECIPES = {
+    "default": {},
+    "short": {"hyp": "hyp.short.yaml"},
+    "finetune": {"hyp": "hyp.finetune.yaml"},
+    "adamw": {"hyp": "hyp.finetune.yaml", "optimizer": "AdamW"},
+}
+TRAINING_IMAGES = {"bccd": 205, "aquarium": 448, "thermal": 234, "particles": 156}
+PROBE_FRACTION = 40 / TRAINING_IMAGES["bccd"]
+QUIET = {"device": "cpu", "workers": 0, "noval": True, "nosave": True, "noplots": True}
+
+
+def run(data, **options):
+    with console.muted():
+        return train.run(data=common.SHARED / "data" / data, cfg="yolov8n.yaml", **QUIET, **options)
+
+
+def seconds_an_image(options):
+    """From the second of three short epochs, which has no start-up and no validation."""
+    ends = []
+    run("bccd", epochs=3, fraction=PROBE_FRACTION, on_epoch=lambda *_: ends.append(time.process_time()), **options)
+    return (ends[1] - ends[0]) / (PROBE_FRACTION * TRAINING_IMAGES["bccd"])
+
+
+def score(data, epochs, options):
+    started = time.process_time()
+    row = rows(run(data, epochs=epochs, **options) / "results.csv")[-1]
+    return {"map": float(row["metrics/mAP_0.5:0.95"]), "epochs": epochs, "seconds": time.process_time() - started}
+
+
+class Results:
+    def __init__(self, path):
+        self.path = path.resolve()
+        self.known = dict(map(json.loads, path.read_text().splitlines())) if path.exists() else {}
+
+    def get(self, key, measure, *arguments):
+        if key not in self.known:
+            self.known[key] = measure(*arguments)
+            with self.path.open("a") as file:
+                print(json.dumps([key, self.known[key]]), file=file)
+        return self.known[key]
+
+
+def table_row(start, recipe, config, results):
+    options = STARTS[start] | {"imgsz": config.img}
+    pace = results.get(f"{start} {config.img} px", seconds_an_image, options)
+    cells = []
+    for data in config.data:
+        epochs = max(round(config.seconds / pace / TRAINING_IMAGES[data]), 1)
+        key = f"{start} {config.img} px {recipe} {data} {config.seconds} s seed {config.seed}"
+        result = results.get(key, score, data, epochs, options | RECIPES[recipe] | {"seed": config.seed})
+        cells.append("{map:.3f} ({epochs} epochs, {seconds:.0f} s)".format(**result))
+    return [start, recipe, *cells]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--starts", nargs="+", choices=STARTS, default=list(STARTS))
+    parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=["default"])
+    parser.add_argument("--data", nargs="+", choices=TRAINING_IMAGES, default=list(TRAINING_IMAGES))
+    parser.add_argument("--seconds", type=int, default=35, help="of training, which the epochs are chosen to fill")
+    parser.add_argument("--img", type=int, default=160)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--results", type=Path, default=Path("starts.jsonl"))
+    config = parser.parse_args()
+    results = Results(config.results)
+    torch.set_num_threads(1)
+    with common.scratch():
+        table = (table_row(start, recipe, config, results) for start in config.starts for recipe in config.recipes)
+        common.show(["Start", "Recipe", *config.data], table)

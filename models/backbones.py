@@ -1,0 +1,147 @@
+"""What --backbone and --backbone-weights name: a model in timm's registry, and its weights from the hub or a file."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from boxwright.models.blocks.backbone import CHOOSE_ANOTHER, architecture_of, import_timm
+from boxwright.models.detector import Detector
+from boxwright.models.layers import MAX_PARAMETERS, parameter_count
+from boxwright.utils.data import cache
+from boxwright.utils.errors import InputError, as_failure, suggest
+from boxwright.utils.system import console, files
+
+NO_WEIGHTS = "none"
+_HUB_FILE = "model.safetensors"
+_DETAIL_LENGTH = 200  # of a library's message within ours
+
+
+def describe(written: str, strides: Sequence[int]) -> dict[str, Any]:
+    """The arguments of the Backbone that gives maps at these strides. They hold all that a checkpoint needs later."""
+    name = _full_name(written)
+    architecture, card = architecture_of(name), _card(name)
+    if card.fixed_input_size:
+        _, height, width = card.input_size
+        cause = f"{architecture} is built for images of {height} x {width} px, and a detector's images vary in shape"
+        raise InputError(cause, CHOOSE_ANOTHER)
+    stages = _stages_by_stride(architecture)
+    if lacking := [stride for stride in strides if stride not in stages]:
+        cause = f"the neck of --cfg needs a feature map at stride {lacking[0]}"
+        raise InputError(f"{cause}, and {architecture} has them at {console.listing(stages)}", CHOOSE_ANOTHER)
+    return {
+        "name": name,
+        "strides": tuple(strides),
+        "stages": tuple(stages[stride] for stride in strides),
+        "mean": tuple(map(float, card.mean)),
+        "std": tuple(map(float, card.std)),
+    }
+
+
+def _full_name(written: str) -> str:
+    """The architecture and, after a dot, the tag of its weights: timm's default one if none is written."""
+    name = written.removeprefix("timm/")
+    architecture = architecture_of(name)
+    tagged = import_timm().list_models(f"{architecture}.*", include_tags=True)
+    if name == architecture:
+        default_tag = _card(name).tag
+        return f"{name}.{default_tag}" if default_tag else name
+    if name not in tagged:
+        raise InputError(f"timm has no weights named '{name}'", suggest(name, tagged or [architecture]))
+    return name
+
+
+def _card(name: str) -> Any:
+    """What the installed timm says of a model's weights: their address, licence and normalisation."""
+    models = import_timm().models
+    return models.get_pretrained_cfg(name) or models.PretrainedCfg()
+
+
+def _stages_by_stride(architecture: str) -> dict[int, int]:
+    """The index of the model's last feature map at each stride."""
+    try:
+        with torch.device("meta"):
+            body = import_timm().create_model(architecture, features_only=True)
+    except (RuntimeError, AssertionError, AttributeError) as error:
+        raise InputError(f"timm gives no feature maps of {architecture}: {_detail(error)}", CHOOSE_ANOTHER) from None
+    if parameter_count(body) > MAX_PARAMETERS:
+        raise InputError(f"{architecture} passes the limit of {MAX_PARAMETERS:,} parameters", CHOOSE_ANOTHER)
+    return {stage["reduction"]: index for index, stage in enumerate(body.feature_info.info)}
+
+
+def load_weights(model: Detector, file: str) -> None:
+    """Give the model's backbone the weights of --backbone-weights, and say where they come from."""
+    backbone, name = model.backbone, model.spec.backbone
+    assert backbone is not None
+    with torch.random.fork_rng(devices=[]):
+        if file == NO_WEIGHTS:
+            origin = "random weights"
+        elif file:
+            path = Path(file).expanduser()
+            state = _read(path)
+            _check_fit(state, backbone.architecture, path)
+            backbone.load_classifier(state)
+            origin = f"the weights of {path}"
+        else:
+            backbone.load_classifier(_read(_fetch(name)))
+            origin = f"the model hub's weights, whose licence timm gives as {_card(name).license or 'unknown'}"
+    console.say(f"Backbone: {name} is layer 0, with {parameter_count(backbone):,} parameters and {origin}.")
+
+
+def _fetch(name: str) -> Path:
+    """The weights from the hub's cache, which is filled first if it lacks them. One process downloads, and others wait."""
+    import huggingface_hub
+
+    card = _card(name)
+    if not card.hf_hub_id:
+        cause = f"the model hub has no weights for {name}"
+        raise InputError(cause, f"Give --backbone-weights a file, or '{NO_WEIGHTS}' for random ones.")
+    repository, file = card.hf_hub_id, card.hf_hub_filename or _HUB_FILE
+    huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True
+    with files.locked(cache.folder() / "weights.lock"):
+        cached = huggingface_hub.try_to_load_from_cache(repository, file)
+        if isinstance(cached, str):
+            return Path(cached)
+        console.say(f"Fetching {file} of {repository} from the model hub.")
+        try:
+            return Path(huggingface_hub.hf_hub_download(repository, file))
+        except Exception as error:  # the client's errors have no common base, and its HTTP library has changed twice
+            cause = f"{file} of {repository} could not be fetched: {_detail(error.__cause__ or error)}"
+            remedy = "Check the network, or fetch that file elsewhere and give it as --backbone-weights."
+            raise InputError(cause, remedy) from None
+
+
+def _read(path: Path) -> dict[str, Tensor]:
+    """A state dict, by safetensors or torch's `weights_only` unpickler. Neither runs code."""
+    if not path.is_file():
+        raise InputError("no such weights file", "Check the path of --backbone-weights.", path)
+    try:
+        state: dict[str, Tensor] = import_timm().models.load_state_dict(str(path), weights_only=True)
+        is_finite = all(tensor.isfinite().all() for tensor in state.values())
+    except Exception as error:  # a file may hold anything
+        if as_failure(error):
+            raise
+        remedy = "Give the model's whole .safetensors file, or a state dict. A detector's checkpoint is for --weights."
+        raise InputError("it cannot be read as tensors by name", remedy, path) from None
+    if not is_finite:
+        raise InputError("its weights are not finite", "Use another file.", path)
+    return state
+
+
+def _check_fit(state: dict[str, Tensor], architecture: str, path: Path) -> None:
+    """timm loads a feature network leniently, so the file is first tried on the whole classifier, with its classes."""
+    classifiers = _card(architecture).classifier
+    rows = state.get(f"{classifiers if isinstance(classifiers, str | None) else classifiers[0]}.weight")
+    class_count = 0 if rows is None else len(rows)
+    overlay = {"state_dict": dict(state), "num_classes": class_count, "label_offset": 0}
+    try:
+        import_timm().create_model(architecture, pretrained=True, pretrained_cfg_overlay=overlay)
+    except (RuntimeError, LookupError, ValueError) as error:
+        cause = f"these are not the weights of a whole {architecture}: {_detail(error)}"
+        raise InputError(cause, "Name their own architecture as --backbone.", path) from None
+
+
+def _detail(error: BaseException) -> str:
+    return " ".join(str(error).split())[:_DETAIL_LENGTH].rstrip(".")
