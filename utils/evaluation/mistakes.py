@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,6 +19,23 @@ OUTCOMES = ("found", "missed", "false", "wrong_class")
 # In the place of a truth's number, for a detection that has none.
 _UNMATCHED = -1
 _EXCUSED = -2  # it lies on a crowd or a difficult object of its class, and is neither true nor false
+
+
+class Pair(NamedTuple):
+    """A label and the detection of its object, by their numbers in one image. Either may be absent."""
+
+    truth: int | None
+    detection: int | None
+    true_class: int
+    predicted: int
+
+    @property
+    def outcome(self) -> str:
+        if self.detection is None:
+            return "missed"
+        if self.truth is None:
+            return "false"
+        return "found" if self.predicted == self.true_class else "wrong_class"
 
 
 @dataclass(frozen=True)
@@ -64,7 +82,7 @@ class MistakeCounter:
             self.unreadable_images += 1
             found = Detections(np.zeros((0, 4)), np.zeros(0, np.float32), np.zeros(0, int), [])
         np.add.at(self.truths, truths.trainable.classes, 1)
-        overlaps = pairwise_iou(found.boxes.astype(np.float64), truths.boxes.astype(np.float64), truths.flags == CROWD)
+        overlaps = _overlaps(found, truths)
         partners = _match_by_score(found.classes, truths, overlaps)
 
         is_false = (partners == _UNMATCHED) & (found.classes < self.class_count)
@@ -74,13 +92,10 @@ class MistakeCounter:
                 totals[number] = totals.get(number, 0) + count_above(scores)
 
         confident = found.scores > np.float32(self.confidence)
-        for true_class, predicted in _pair_up(
-            found.classes[confident], partners[confident], truths, overlaps[confident]
-        ):
-            if true_class == BACKGROUND and predicted >= self.class_count:
-                continue
-            self.confusion[true_class, predicted] += 1
-            self.outcomes[image, OUTCOMES.index(_outcome(true_class, predicted))] += 1
+        classes = found.classes[confident]
+        for pair in _pair_up(classes, partners[confident], truths, overlaps[confident], self.class_count):
+            self.confusion[pair.true_class, pair.predicted] += 1
+            self.outcomes[image, OUTCOMES.index(pair.outcome)] += 1
 
     def absorb(self, other: "MistakeCounter") -> None:
         """Add what another rank has counted."""
@@ -95,6 +110,16 @@ class MistakeCounter:
     def mistakes(self) -> Mistakes:
         counts = stack_counts(self.truths, self.true, self.false)
         return Mistakes(self.names, self.confidence, counts, self.confusion, self.outcomes, self.unreadable_images)
+
+
+def pair_up(found: Detections, truths: Labels, class_count: int) -> list[Pair]:
+    """The account of one image, as `MistakeCounter` makes it of the detections above its confidence."""
+    overlaps = _overlaps(found, truths)
+    return _pair_up(found.classes, _match_by_score(found.classes, truths, overlaps), truths, overlaps, class_count)
+
+
+def _overlaps(found: Detections, truths: Labels) -> Array:
+    return pairwise_iou(found.boxes.astype(np.float64), truths.boxes.astype(np.float64), truths.flags == CROWD)
 
 
 def _match_by_score(classes: Array, truths: Labels, overlaps: Array) -> Array:
@@ -114,31 +139,26 @@ def _match_by_score(classes: Array, truths: Labels, overlaps: Array) -> Array:
     return partners
 
 
-def _pair_up(classes: Array, partners: Array, truths: Labels, overlaps: Array) -> list[tuple[int, int]]:
-    """(true class, predicted class) of every truth and detection.
+def _pair_up(classes: Array, partners: Array, truths: Labels, overlaps: Array, class_count: int) -> list[Pair]:
+    """Every truth and detection that counts.
 
     What is left after the matches of the right class is paired by IoU alone: those objects got the wrong class.
     """
-    is_matched = partners >= 0
-    pairs = [(number, number) for number in classes[is_matched].tolist()]
+    true_classes, predicted = truths.classes.tolist(), classes.tolist()
+    matches = [(truth, detection) for detection, truth in enumerate(partners.tolist()) if truth >= 0]
     is_spare = partners == _UNMATCHED
     is_missed = truths.flags == REGULAR
-    is_missed[partners[is_matched]] = False
+    is_missed[partners[partners >= 0]] = False
 
     near_detections, near_truths = np.nonzero((overlaps >= MATCH_IOU) & is_spare[:, None] & is_missed)
     for place in np.argsort(-overlaps[near_detections, near_truths], kind="stable"):
-        detection, truth = near_detections[place], near_truths[place]
+        detection, truth = int(near_detections[place]), int(near_truths[place])
         if is_spare[detection] and is_missed[truth]:
-            pairs.append((int(truths.classes[truth]), int(classes[detection])))
+            matches.append((truth, detection))
             is_spare[detection] = is_missed[truth] = False
-    pairs += [(BACKGROUND, predicted) for predicted in classes[is_spare].tolist()]
-    pairs += [(true_class, BACKGROUND) for true_class in truths.classes[is_missed].tolist()]
-    return pairs
-
-
-def _outcome(true_class: int, predicted: int) -> str:
-    if predicted == true_class:
-        return "found"
-    if predicted == BACKGROUND:
-        return "missed"
-    return "false" if true_class == BACKGROUND else "wrong_class"
+    false = np.flatnonzero(is_spare & (classes < class_count)).tolist()
+    return [
+        *(Pair(truth, detection, true_classes[truth], predicted[detection]) for truth, detection in matches),
+        *(Pair(None, detection, BACKGROUND, predicted[detection]) for detection in false),
+        *(Pair(truth, None, true_classes[truth], BACKGROUND) for truth in np.flatnonzero(is_missed).tolist()),
+    ]
