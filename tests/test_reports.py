@@ -19,7 +19,7 @@ from boxwright import detect, models, val
 from boxwright.models.inference.predictor import Predictor
 from boxwright.utils.errors import Interrupted
 from boxwright.utils.evaluation.metrics import Scorer
-from boxwright.utils.report import drawing
+from boxwright.utils.report import worst
 from boxwright.utils.system import hardware
 
 NAMES = ["circle", "square", "triangle"]
@@ -111,8 +111,8 @@ def test_the_reports_of_val_describe_detect(weights, flags, monkeypatch):
         Image.open(file).resize((400, 350 + number)).save(file)
     for file in sorted(root.glob("labels/val/*"))[::2]:
         file.write_text("".join(f"{(int(line[0]) + 1) % 3}{line[1:]}\n" for line in file.read_text().splitlines()))
-    drawn = {}
-    monkeypatch.setattr(drawing, "write_sheet", lambda path, panels: drawn.update({path.stem: panels}))
+    scenes = []
+    monkeypatch.setattr(worst, "draw", lambda scene, *_: scenes.append(scene) or scene.pixels)
     monkeypatch.setattr(matplotlib.figure.Figure, "savefig", lambda *_, **__: None)
     folder = val.run(weights=weights, data=root, **flags)["folder"]
 
@@ -121,7 +121,10 @@ def test_the_reports_of_val_describe_detect(weights, flags, monkeypatch):
     for rank, row in enumerate(rows(folder / "images.csv")[:5], 1):
         stem = Path(row["image"]).stem
         expected = [predicted for image, _, predicted in pairs if image == stem and predicted is not None]
-        assert sorted(drawn[f"{rank:02}_{stem}"][1].boxes.classes) == sorted(expected)
+        assert sorted(scenes[rank - 1].found.classes) == sorted(expected)
+        marked = Counter(pair.outcome for pair in scenes[rank - 1].pairs)
+        assert marked == Counter({outcome: int(row[outcome]) for outcome in row if outcome != "image"})
+        assert (folder / "worst" / f"{rank:02}_{stem}.jpg").exists()
 
 
 def test_unused_classes_have_no_rows_and_no_columns(weights, trained, monkeypatch, capsys):

@@ -56,7 +56,7 @@ def draw(
             continue
         name = legible(found.names[number])
         caption = f"{name} {found.scores[number]:.2f}" if scores else name
-        font = _font(name, font_size)
+        font = font_of(name, font_size)
         _, _, width, height = pen.textbbox((2, 1), caption, font)
         # Above the box's left corner, as far as the picture allows.
         left = max(min(box[0], picture.width - width - 2), 0)
@@ -121,6 +121,7 @@ def write_turned(folder: Path, dataset: Dataset) -> None:
 
 
 @functools.lru_cache(maxsize=1024)
-def _font(text: str, size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
+def font_of(text: str, size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
+    """One that can draw a text that `legible` has given."""
     file = None if text.isascii() else font_for(text)
     return ImageFont.truetype(file, size) if file else ImageFont.load_default(size)

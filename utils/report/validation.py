@@ -13,16 +13,14 @@ from boxwright.utils.data.split import Split
 from boxwright.utils.evaluation.confidence import CONFIDENCES
 from boxwright.utils.evaluation.metrics import Metrics
 from boxwright.utils.evaluation.mistakes import BACKGROUND, OUTCOMES, Mistakes
-from boxwright.utils.report import drawing, tables, validation_plots
+from boxwright.utils.report import drawing, tables, validation_plots, worst
 from boxwright.utils.report.drawing import Panel
 from boxwright.utils.report.validation_plots import unlike_any_class
 from boxwright.utils.system import console, files
 
 Detect = Callable[[Sequence[int]], Mapping[int, Detections]]  # what detect.py finds in some images of the split
 
-WORST_IMAGES = 16
 _MOST_CLASSES = 50  # on the console
-_MOST_STEM = 60  # characters of an image's name in that of its picture
 _COLUMNS = {"precision": "precision", "recall": "recall", "map50": "mAP50", "map": "mAP50-95"}
 _LISTED_CONFIDENCES = np.searchsorted(CONFIDENCES, np.arange(1, 20) / 20).tolist()  # the places of 0.05, 0.1... 0.95
 
@@ -39,7 +37,7 @@ def report(
     show(metrics, every_class)
     write(folder, metrics, metrics.mistakes, batches.store.split)
     if detect:
-        draw(folder, metrics.mistakes, batches, detect)
+        draw(folder, metrics.mistakes, len(metrics.names), batches, detect)
 
 
 def show(metrics: Metrics, every_class: bool = False) -> None:
@@ -81,28 +79,18 @@ def write(folder: Path, metrics: Metrics, mistakes: Mistakes, split: Split) -> N
     tables.write_csv(folder / "confusion_matrix.csv", ("true", "predicted", "boxes"), _confusion_rows(mistakes))
 
 
-def draw(folder: Path, mistakes: Mistakes, batches: ValidationBatches, detect: Detect) -> None:
-    """The plots, the first batch, and the worst images with their labels on the left and predictions on the right."""
+def draw(folder: Path, mistakes: Mistakes, class_count: int, batches: ValidationBatches, detect: Detect) -> None:
+    """The plots, the first batch, and the worst images. The dataset has the first `class_count` of the classes."""
     if mistakes.counts.truths.any():
         validation_plots.curves(folder, mistakes)
         validation_plots.confusion(folder / "confusion_matrix.png", mistakes)
 
     first_batch = batches.members(0)[: drawing.SHEET_IMAGES]
-    mistake_counts = mistakes.by_image
-    worst = [image for image in mistakes.worst_first()[:WORST_IMAGES] if mistake_counts[image]]
-    shown = sorted({*first_batch, *worst})
-    found = detect(shown)
-    labelled, predicted = {}, {}
-    for image in shown:
-        labelled[image], predicted[image] = _panels(batches, image, found.get(image), mistakes.names)
-
-    drawing.write_sheet(folder / "val_batch0_labels.jpg", [labelled[image] for image in first_batch])
-    drawing.write_sheet(folder / "val_batch0_pred.jpg", [predicted[image] for image in first_batch])
-    for earlier in (folder / "worst").glob("[0-9][0-9]_*.jpg"):
-        earlier.unlink()
-    for rank, image in enumerate(worst, 1):
-        stem = Path(batches.store.split.path(image)).stem[:_MOST_STEM]
-        drawing.write_sheet(folder / "worst" / f"{rank:02}_{stem}.jpg", [labelled[image], predicted[image]])
+    found = detect(sorted({*first_batch, *worst.choose(mistakes)}))
+    panels = [_panels(batches, image, found.get(image), mistakes.names) for image in first_batch]
+    drawing.write_sheet(folder / "val_batch0_labels.jpg", [labelled for labelled, _ in panels])
+    drawing.write_sheet(folder / "val_batch0_pred.jpg", [predicted for _, predicted in panels])
+    worst.write_pictures(folder / "worst", batches.store.split, mistakes, found, class_count)
 
 
 def _panels(
