@@ -44,6 +44,15 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Iterable[Any]]) 
             table.add(row)
 
 
+def read_csv(path: Path) -> Iterator[dict[str, str]]:
+    """The rows of a table that `open_csv` wrote, with each text as it was given."""
+    with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
+        rows = csv.reader(file)
+        header = next(rows, [])
+        for row in rows:
+            yield dict(zip(header, map(_text, row), strict=False))
+
+
 def write_labels(path: Path, detections: Detections, size: Size, confidences: bool, corners: bool = False) -> None:
     """A YOLO label file, which is empty where nothing was found."""
     boxes = detections.boxes if corners else to_centres(detections.boxes)
@@ -70,3 +79,8 @@ def _cell(value: Any) -> Any:
     if isinstance(value, float | np.floating):
         return "" if np.isnan(value) else f"{value:.6g}"
     return value
+
+
+def _text(cell: str) -> str:
+    is_guarded = cell.startswith("'") and cell[1:].startswith(_FORMULA_STARTS)
+    return cell[1:] if is_guarded else cell

@@ -23,17 +23,20 @@ _FIRST_VALIDATION_FILES = (  # those of the first release, which kept no ledger
     "val_batch0_*.jpg",
     *("P_curve.png", "R_curve.png", "PR_curve.png", "F1_curve.png", "worst/[0-9][0-9]_*.jpg"),
 )
+_DATASET_FILES = ("dataset.json", "problems.csv", "labels.jpg", "train_batch[0-9].jpg", "turned/*.jpg")
 _FIRST_TRAINING_FILES = (
     *("weights/best.pt", "weights/last.pt", "weights/epoch[0-9]*.pt", "results.csv", "results.png", "status.json"),
-    *("opt.yaml", "hyp.yaml", "environment.json", "dataset.json", "problems.csv"),
-    *("labels.jpg", "train_batch[0-9].jpg", "turned/*.jpg"),
+    *("opt.yaml", "hyp.yaml", "environment.json"),
+    *_DATASET_FILES,
     *_FIRST_VALIDATION_FILES,
 )
 VALIDATION_FILES = (
     *_FIRST_VALIDATION_FILES,
     *("report.html", "suspects.csv", "suspects*.jpg", "comparison.csv", "comparison.json"),
 )
-TRAINING_FILES = (*_FIRST_TRAINING_FILES, "report.html", "duplicates.csv", "duplicates*.jpg")
+_DUPLICATE_FILES = ("duplicates.csv", "duplicates*.jpg")
+CHECK_FILES = (*_DATASET_FILES, *_DUPLICATE_FILES, "report.html")
+TRAINING_FILES = (*_FIRST_TRAINING_FILES, *_DUPLICATE_FILES, "report.html")
 SEARCH_FILES = ("weights/best.pt", "status.json", "evolve.csv", "confirm.csv", "evolve.png", "hyp_evolve.yaml")
 START_FILE = "weights/start.pt"  # where a run keeps its --weights, if they were those of the run that it replaced
 RUN_FILES = (*TRAINING_FILES, *SEARCH_FILES, START_FILE)
