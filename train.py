@@ -29,8 +29,9 @@ from boxwright.utils.options import cli
 from boxwright.utils.options.hyp import Hyp
 from boxwright.utils.options.train import TrainOptions
 from boxwright.utils.plugin import OnEpoch, Plugin, load_plugin
-from boxwright.utils.report import lines, plots
+from boxwright.utils.report import lines, page, plots
 from boxwright.utils.report.board import Board
+from boxwright.utils.report.page_files import Kind
 from boxwright.utils.run import resume
 from boxwright.utils.run.batch_size import choose_batch_size
 from boxwright.utils.run.dataset import conclude_check, describe_dataset, open_dataset
@@ -349,6 +350,8 @@ def finish(run: Run) -> None:
         write_reports(folder.path, metrics, run.predictor, run.val_loader.maker, pictures=not config.noplots)
         if not config.noplots:
             plots.results(folder.path / "results.png", results.parse(progress.results))
+            flags = ("--plugin", config.plugin) if run.setup.plugin.blocks else ()
+            page.write_page(folder.path, Kind.RUN, weights=weights_file, data=config.data, flags=flags)
     if config.nan_to_zero:
         console.say(f"--nan-to-zero has replaced {int(run.world.sum(run.step.zeroed)):,} values in this launch.")
     folder.set_status("finished", reason)

@@ -162,7 +162,7 @@ class TrainOptions:
     noval: bool = option(False, "validate after the last epoch only", "Run")
     val_period: int = option(1, "validate every Nth epoch, and the last", "Run", low=1)
     metric_cap: int = option(100, METRIC_CAP, "Run", fixed=True, low=1, high=30000)
-    noplots: bool = option(False, "draw no pictures", "Run")
+    noplots: bool = option(False, "draw no pictures, and write no report.html", "Run")
 
     def __post_init__(self) -> None:
         self._check_framing()

@@ -6,7 +6,8 @@ from typing import Any
 from boxwright.utils.data.checks.summary import show, show_findings, show_in_full, summarise
 from boxwright.utils.data.dataset import Dataset, load_dataset
 from boxwright.utils.options.train import TrainOptions
-from boxwright.utils.report import tables
+from boxwright.utils.report import page, tables
+from boxwright.utils.report.page_files import Kind
 from boxwright.utils.run import resume
 from boxwright.utils.run.folder import RunFolder
 from boxwright.utils.system import console
@@ -67,6 +68,8 @@ def conclude_check(dataset: Dataset, config: TrainOptions, folder: RunFolder) ->
         console.say(
             f"All {console.count(count, 'finding')}, each with its file and line: {folder.path / 'problems.csv'}"
         )
+    if folder.world.is_main and not config.noplots:
+        page.write_page(folder.path, Kind.CHECK, data=config.data)
     dataset.check(NEEDED, config.skip_bad)
     folder.set_status("finished", "--check")
     console.say(

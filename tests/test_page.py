@@ -1,0 +1,202 @@
+"""report.html and the pictures of the worst images."""
+
+import base64
+import io
+import json
+import os
+import shlex
+import shutil
+import urllib.parse
+from html.parser import HTMLParser
+from pathlib import Path
+from xml.etree.ElementTree import TreeBuilder
+
+import numpy as np
+import pytest
+import torch
+import yaml
+from helpers import rows, status_of, write_tiny_dataset
+from PIL import Image
+
+from boxwright import train, val
+from boxwright.utils.boxes import Detections
+from boxwright.utils.data.split import Labels
+from boxwright.utils.errors import InputError
+from boxwright.utils.evaluation.mistakes import pair_up
+from boxwright.utils.report import page, page_sections, plots, validation_plots, worst
+from boxwright.utils.report.close_ups import LABEL_COLOUR, MODEL_COLOUR
+from boxwright.utils.report.page_files import Kind
+from boxwright.utils.system import files
+
+
+class Reader(HTMLParser):
+    def __init__(self):
+        super().__init__()
+        self.tree = TreeBuilder()
+
+    def handle_starttag(self, tag, attributes):
+        self.tree.start(tag, dict(attributes))
+        if tag in ("img", "input", "meta"):
+            self.tree.end(tag)
+
+    def handle_endtag(self, tag):
+        assert self.tree.end(tag).tag == tag
+
+    def handle_data(self, data):
+        self.tree.data(data)
+
+
+def read_page(folder):
+    """The page's elements, once it is seen to run nothing, to load nothing and to have no dead link."""
+    reader = Reader()
+    reader.feed((folder / "report.html").read_text("utf-8"))
+    root = reader.tree.close()
+    anchors = {f"#{section.get('id')}" for section in root.iter("section")}
+    for element in root.iter():
+        assert element.tag not in ("script", "link", "iframe", "object")
+        assert not any(name.startswith("on") for name in element.attrib)
+    for image in root.iter("img"):
+        Image.open(io.BytesIO(base64.b64decode(image.get("src").removeprefix("data:image/").split(",")[1]))).load()
+    for link in root.iter("a"):
+        address = urllib.parse.urlsplit(link.get("href"))
+        assert not address.scheme and not address.netloc and not address.query
+        file = folder / os.fsdecode(urllib.parse.unquote_to_bytes(address.path))
+        assert link.get("href") in anchors if address.fragment else file.exists()
+    return root
+
+
+def section(root, name):
+    return root.find(f".//section[@id='{name}']")
+
+
+def text(element):
+    return "".join(element.itertext())
+
+
+def table(element):
+    header, *lines = ([text(cell) for cell in row] for row in element.find(".//table"))
+    return [dict(zip(header, line, strict=True)) for line in lines]
+
+
+@pytest.fixture
+def without_plots(monkeypatch):
+    """They take most of the time of a tiny run."""
+    for module, name in ((plots, "labels"), (plots, "results"), (validation_plots, "curves")):
+        monkeypatch.setattr(module, name, lambda *_: None)
+    monkeypatch.setattr(validation_plots, "confusion", lambda *_: None)
+
+
+def test_a_runs_page_has_the_figures_of_its_files(trained):
+    root, metrics = read_page(trained), json.loads((trained / "metrics.json").read_text())
+    figures = [text(value) for value in section(root, "result").iter("dd")]
+    assert figures == [f"{metrics[key]:.3f}" for key in ("map", "map50", "pooled_precision", "pooled_recall")]
+    shown = [(row["class"], row["mAP50-95"]) for row in table(section(root, "classes"))]
+    assert shown == sorted(
+        ((name, f"{row['map']:.3f}") for name, row in metrics["per_class"].items()), key=lambda row: row[1]
+    )
+    recalls = [f"{float(row['recall']):.3f}" for row in rows(trained / "thresholds.csv") if row["class"] == "all"]
+    assert [row["recall"] for row in table(section(root, "thresholds"))] == recalls
+    best_epoch = torch.load(trained / "weights/best.pt", weights_only=True)["epoch"] + 1
+    assert f"The best was epoch {best_epoch}." in text(root)
+    assert {"results.png", "PR_curve.png", "labels.jpg"} <= {image.get("alt") for image in root.iter("img")}
+
+    command = shlex.split(text(section(root, "what-to-do-next").findall(".//pre")[-1]))
+    flags = dict(zip(command[-6::2], command[-5::2], strict=True))
+    assert Path(flags["--weights"]) == trained / "weights/best.pt" and Path(flags["--source"]).is_dir()
+    assert float(flags["--conf-thres"]) == metrics["best_f1_confidence"]
+
+
+@pytest.mark.parametrize(
+    ("maps", "expected"),
+    [([0.1, 0.2, 0.3, 0.4], "Try --epochs 12."), ([0.2, 0.4, 0.3, 0.2], "overfitting"), ([0.2, 0.4, 0.4, 0.4], "")],
+)
+def test_the_advice_follows_the_curve(trained, maps, expected):
+    folder = Path(shutil.copytree(trained, "copy"))
+    lines = [f"{epoch},1,{1 / (epoch + 1)},{value},{value}\n" for epoch, value in enumerate(maps)]
+    files.write_text(
+        folder / "results.csv", "epoch,time,train/box_loss,metrics/mAP_0.5,metrics/mAP_0.5:0.95\n" + "".join(lines)
+    )
+    page.write_page(folder, Kind.RUN)
+    advice = text(section(read_page(folder), "what-to-do-next"))
+    assert [words for words in ("Try --epochs 12.", "overfitting") if words in advice] == [expected] * bool(expected)
+
+
+def test_names_and_paths_stay_text(trained, without_plots):
+    names = ["<script>alert(1)</script>", '=a&amp;"b"', "</td> 魚"]
+    root = write_tiny_dataset(Path("<b>set"), train=1)
+    (root / "data.yaml").write_text(yaml.safe_dump({"val": "images/val", "names": names}))
+    stems = ["a#b?c %41", "<img src=x onerror=y>", "javascript:'\"", "é 魚", "=sum", os.fsdecode(b"\xff")]
+    for image, stem in zip(sorted(root.glob("images/val/*")), stems, strict=True):
+        (root / f"labels/val/{image.stem}.txt").unlink()
+        (root / f"labels/val/{stem}.txt").write_text("".join(f"{n} 0.{n + 1} 0.05 0.05 0.05\n" for n in range(3)))
+        image.rename(image.with_stem(stem))
+    torch.save(torch.load(trained / "weights/best.pt", weights_only=True) | {"names": names}, "<i>.pt")
+    folder = val.run(weights="<i>.pt", data=root)["folder"]
+    page.write_page(folder, weights="<i>.pt", data=root)
+    tree = read_page(folder)
+
+    assert {row["class"] for row in table(section(tree, "classes"))} == set(names)
+    captions = [text(caption) for caption in section(tree, "worst-images").iter("figcaption")]
+    assert {Path(caption).stem for caption in captions} == {*stems[:-1], "\\udcff"}
+    assert "<i>.pt" in text(tree) and "<b>set" in text(tree)
+
+
+def test_a_check_that_refuses_the_dataset_has_its_page(tiny, without_plots):
+    root = write_tiny_dataset(Path("set"))
+    bad = sorted(root.glob("labels/train/*"))[0]
+    bad.write_text("0 0.5 0.5 0.2 0.2\n0 0.5 <b>\n")
+    with pytest.raises(InputError):
+        train.run(**tiny | {"data": root, "noplots": False}, check=True, name="check")
+    tree = read_page(Path("runs/train/check"))
+    assert "Correct the bad labels" in text(section(tree, "what-to-do-next"))
+    (row,) = table(section(tree, "problems").findall("div")[1])
+    assert (row["file"], row["line"]) == (bad.name, "2")
+
+
+def test_a_page_shows_only_its_own_commands_files(trained, tiny, without_plots):
+    folder = Path(shutil.copytree(trained, "runs/train/copy"))
+    train.run(**tiny | {"noplots": False}, check=True, name="copy", exist_ok=True)
+    tree = read_page(folder)
+    assert text(tree.find(".//h1")) == "Dataset check: copy" and "mAP50" not in text(tree)
+
+
+def test_a_run_that_is_resumed_and_stops_early_has_its_page(tiny, without_plots):
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        train.run(stop, **tiny | {"noplots": False, "epochs": 30}, patience=1, set=["lr0=1e-9"], name="run")
+    assert not Path("runs/train/run/report.html").exists()
+    folder = train.run(resume="runs/train/run")
+    assert f"{len(rows(folder / 'results.csv'))} epochs in" in text(read_page(folder))
+    assert "ended by --patience 1" in text(read_page(folder))
+
+
+def test_noplots_leaves_the_page_out(tiny):
+    assert not any((train.run(**tiny, check=check) / "report.html").exists() for check in (False, True))
+
+
+def test_a_page_that_fails_loses_no_run(tiny, without_plots, monkeypatch, capsys):
+    monkeypatch.setattr(page_sections, "curves", lambda _: 1 / 0)
+    folder = train.run(**tiny | {"noplots": False, "epochs": 1})
+    assert status_of(folder)["state"] == "finished" and not list(folder.glob("*report.html*"))
+    assert "Warning: report.html could not be made" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("size", [(4000, 3000), (4000, 60), (60, 4000)], ids=str)
+def test_a_tiny_mistake_in_a_crowd_is_enlarged(size):
+    """Of 42 objects of 20 px, a red one is missed and a blue one has no label."""
+    pixels = np.full((*size[::-1], 3), 128, np.uint8)
+    corners = np.linspace((0, 0), np.array(size) - 20, 42).astype(int)
+    boxes = np.hstack([corners, corners + 20]).astype(np.float32)
+    pixels[:20, :20], pixels[-20:, -20:] = (255, 0, 0), (0, 0, 255)
+    zeros = np.zeros(41, int)
+    truths = Labels(boxes[:-1], zeros, zeros, zeros + 400)
+    found = Detections(boxes[1:], np.full(41, 0.9), zeros, ["dot"] * 41)
+    picture = worst.draw(worst.Scene(pixels, truths, found, pair_up(found, truths, 1)), ["dot"], 0.25)
+
+    def area(colour):
+        return (picture == colour).all(2).sum()
+
+    assert max(picture.shape) < 1500 and min(area((255, 0, 0)), area((0, 0, 255))) > 90 * 90
+    assert min(area(LABEL_COLOUR), area(MODEL_COLOUR)) > 500
