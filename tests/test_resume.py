@@ -276,7 +276,7 @@ def test_a_write_that_fails_behind_training_ends_the_run(tiny, monkeypatch):
             (RUN / "weights" / "best.pt" / "in the way").mkdir(parents=True)
 
     faults.before_each_step(monkeypatch.setattr, block)
-    with pytest.raises(Failure, match=r"best\.pt: cannot be written"):
+    with pytest.raises(Failure, match=r"best\.pt: this command would write over it"):
         train.run(**tiny | {"epochs": 5})
     assert status_of(RUN)["state"] == "failed" and last(RUN)["epoch"] == -1
 

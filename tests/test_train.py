@@ -108,7 +108,9 @@ def test_the_command_prints_a_line_an_epoch_and_ends_with_what_to_do_next(tiny):
 
 
 def test_opt_yaml_repeats_a_run_and_a_run_leaves_nothing_behind(tiny):
-    threads, files, seen = threading.active_count(), len(os.listdir("/proc/self/fd")), []
+    train.run(**tiny, name="warm")  # libraries keep some threads and files from their first use
+    threads, children = set(threading.enumerate()), set(multiprocessing.active_children())
+    files, seen = len(os.listdir("/proc/self/fd")), []
     first = train.run(
         **tiny,
         set=["lr0=0.007"],
@@ -120,11 +122,9 @@ def test_opt_yaml_repeats_a_run_and_a_run_leaves_nothing_behind(tiny):
     second = train.run(options=first / "opt.yaml")
     assert (first.name, second.name, seen) == ("exp", "exp2", [(0, first), (1, first)])
     assert_same_run(first, second)
-    assert (
-        threading.active_count() <= threads
-        and len(os.listdir("/proc/self/fd")) <= files
-        and not multiprocessing.active_children()
-    )
+    assert set(threading.enumerate()) <= threads
+    assert len(os.listdir("/proc/self/fd")) <= files
+    assert set(multiprocessing.active_children()) <= children
     with pytest.raises(InputError, match="must not write into it"):
         train.run(options=first / "opt.yaml", exist_ok=True)
     changed = yaml.safe_load(

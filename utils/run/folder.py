@@ -146,6 +146,8 @@ class RunFolder:
         try:
             files.write_json(path, status)
         except Failure:  # a full disk takes no new file, but the old one has room left in its block
+            if not path.exists():
+                raise
             with path.open("r+", encoding="ascii") as file:
                 json.dump(status | {"reason": reason[:_SHORT_REASON]}, file)
                 file.truncate()
