@@ -1,17 +1,17 @@
-"""How a model sees images: each one whole, fitted to a canvas, or in square windows that each fill the canvas."""
+"""How a model sees images: each one whole, fitted to a canvas, or in windows that each fill the canvas."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
 from boxwright.utils.boxes import Array
-from boxwright.utils.images import Size
+from boxwright.utils.images import Shrinking, Size
 
 
 @dataclass(frozen=True)
 class Framing:
     canvas: Size
-    tile: int = 0  # the side of a window in the image's own pixels, or 0 for whole images
+    tile: int = 0  # the long side of a window in the image's own pixels, or 0 for whole images
 
     @classmethod
     def square(cls, side: int, tile: int = 0) -> "Framing":
@@ -30,6 +30,16 @@ class Framing:
         """The canvas as --imgsz gives it: one side, or height and width."""
         width, height = self.canvas
         return width if self.is_square else (height, width)
+
+    @property
+    def shrinking(self) -> Shrinking:
+        """What an image goes through before windows are cut from it."""
+        return Shrinking(self.long_side / self.tile)
+
+    @property
+    def window_zoom(self) -> float:
+        """What a window is enlarged by after it is cut, where the tile is smaller than the canvas."""
+        return max(self.long_side / self.tile, 1)
 
     def scales(self, sizes: Array) -> Array:
         """For (n, 2) widths and heights of images, the (n, 1) pixels of the canvas that one of theirs becomes."""

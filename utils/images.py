@@ -225,6 +225,17 @@ class Letterbox:
         return Placement(original, scaled, (width, height))
 
 
+@dataclass(frozen=True)
+class Shrinking:
+    """Shrinks every image by one factor, and pads nothing. This is what is done to an image before it is tiled."""
+
+    scale: float  # an image is never enlarged
+
+    def place(self, original: Size) -> Placement:
+        shrunk = shrunk_size(original, math.ceil(max(original) * self.scale))
+        return Placement(original, shrunk, shrunk)
+
+
 def _to_pixels(content: bytes, path: str | Path, factor: int = 1) -> tuple[Array, bool]:
     """The one way from a file to pixels. Also tells whether its depth or its transparency has left them blank."""
     layout = _read_layout(io.BytesIO(content), content[:_SAMPLE_BYTES], path)

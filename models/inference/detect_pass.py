@@ -57,7 +57,9 @@ class DetectPass:
         """
         counter = MistakeCounter(self._names, self._class_count, len(self.split), self.suppression.confidence)
         own_images = range(world.rank, len(self.split), world.size)
-        lowest = dataclasses.replace(self.suppression, confidence=LOWEST_CONFIDENCE)
+        lowest = dataclasses.replace(
+            self.suppression, confidence=LOWEST_CONFIDENCE, negligible=self.suppression.confidence
+        )
         stopped = False
         with console.progress("Detecting", len(own_images), unit=" images") as bar:
             for image, found in self._detect(own_images, lowest, world.cpus):

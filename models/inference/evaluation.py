@@ -13,8 +13,8 @@ from boxwright.models.detector import Detector
 from boxwright.models.heads.base import Predictions
 from boxwright.models.inference.detect_pass import DetectPass
 from boxwright.models.inference.predictor import Predictor
-from boxwright.utils.boxes import Array
-from boxwright.utils.data.samples.batches import VALIDATION_MARGIN, ValidationBatches
+from boxwright.utils.boxes import Array, Detections
+from boxwright.utils.data.samples.batches import VALIDATION_MARGIN, Batch, ValidationBatches
 from boxwright.utils.data.samples.image_cache import ImageStore
 from boxwright.utils.data.samples.loader import Loader, fit_workers
 from boxwright.utils.data.split import Split
@@ -52,11 +52,13 @@ def open_loader(
     predictor: Predictor, split: Split, batch_size: int, workers: int | None, world: World
 ) -> Loader[ValidationBatches]:
     """A split's batches, framed as the predictor wants them."""
-    store = ImageStore(split, max(predictor.size))
-    batches = ValidationBatches(store, predictor.letterbox(VALIDATION_MARGIN), batch_size)
+    framing = predictor.framing
+    letterbox = framing.shrinking if framing.tile else predictor.letterbox(VALIDATION_MARGIN)
+    batches = ValidationBatches(ImageStore(split, framing.long_side, framing.tile), letterbox, batch_size)
     if workers is None:
         workers = hardware.default_workers(predictor.device, world.cpus)
-    return Loader(batches, fit_workers(workers, batches.batch_bytes), predictor.device)
+    device = torch.device("cpu") if framing.tile else predictor.device  # windows are cut on the host
+    return Loader(batches, fit_workers(workers, batches.batch_bytes), device)
 
 
 def evaluate(
@@ -77,6 +79,11 @@ def evaluate(
     metrics = measure_map(
         predictor, loader, world, cap=cap, loss=loss, interrupt=interrupt, on_image=on_image, timed=final
     )
+    if metrics and metrics.crowded_images and not final:
+        predictor.say_once(
+            f"some val images have over {cap} objects of one class, and mAP counts only that many detections. "
+            "To choose best.pt by all of them, train with a higher --metric-cap."
+        )
     if metrics is None or not final:
         return metrics
     metrics.mistakes = _detect_pass(predictor, loader.maker).count_mistakes(world, interrupt)
@@ -111,6 +118,7 @@ def measure_map(
     """The metrics of a split, the same on all ranks, which share its batches. None if `interrupt` cuts it short.
 
     With `timed`, each stage waits for the GPU, so that its milliseconds are its own.
+    A predictor that tiles has no `loss`, which belongs to windows and not to images.
     """
     batches = loader.maker
     split = batches.store.split
@@ -126,16 +134,9 @@ def measure_map(
                 stopped = True
                 break
             images = [image for (image,) in batch.sources]
-            inputs = batch.inputs(predictor.device)
-            clock.lap("loading")
-            if loss:
-                predictions, sums = _predict_with_loss(predictor, inputs, batch.targets, loss)
+            detections, sums = _detect(predictor, batches, batch, loss, clock)
+            if sums is not None:
                 loss_sums = sums if loss_sums is None else loss_sums + sums
-            else:
-                predictions = predictor.forward(inputs)
-            clock.lap("network")
-            detections = predictor.finish(predictions, [batches.placement(image) for image in images])
-            clock.lap("suppression")
             for image, found in zip(images, detections, strict=True):
                 scorer.add(id_ranks[image], found.boxes, found.scores, found.classes, split.labels(image))
                 for callback in on_image:
@@ -146,6 +147,30 @@ def measure_map(
         return None
     results = world.gather_to_main(_RankResult(scorer, None if loss_sums is None else loss_sums.cpu()))
     return world.decide(lambda: _combine(results, loss, clock, len(split)))
+
+
+def _detect(
+    predictor: Predictor, batches: ValidationBatches, batch: Batch, loss: Loss | None, clock: Stopwatch
+) -> tuple[list[Detections], Tensor | None]:
+    """A batch's detections, and its stacked LossSums if it has any."""
+    placements = [batches.placement(image) for (image,) in batch.sources]
+    if predictor.framing.tile:
+        clock.lap("loading")
+        (shrunk,), (placement,) = batch.images.numpy(), placements
+        found = predictor.detect_in_windows(shrunk, placement, most_windows=batches.batch_size, lap=clock.lap)
+        return [found], None
+
+    inputs = batch.inputs(predictor.device)
+    clock.lap("loading")
+    sums = None
+    if loss:
+        predictions, sums = _predict_with_loss(predictor, inputs, batch.targets, loss)
+    else:
+        predictions = predictor.forward(inputs)
+    clock.lap("network")
+    detections = predictor.finish(predictions, placements)
+    clock.lap("suppression")
+    return detections, sums
 
 
 def _predict_with_loss(predictor: Predictor, inputs: Tensor, targets: Array, loss: Loss) -> tuple[Predictions, Tensor]:
@@ -166,8 +191,9 @@ def _combine(results: Sequence[_RankResult], loss: Loss | None, clock: Stopwatch
     for other in results[1:]:
         scorer.absorb(other.scorer)
     metrics = scorer.metrics()
-    if loss:
-        total = torch.stack([result.loss_sums for result in results if result.loss_sums is not None]).sum(0)
+    loss_sums = [result.loss_sums for result in results if result.loss_sums is not None]
+    if loss and loss_sums:
+        total = torch.stack(loss_sums).sum(0)
         metrics.losses = dict(zip(loss.weights, LossSums(*total).terms().tolist(), strict=True))
     clock.lap("scoring")
     metrics.milliseconds = {stage: 1000 * seconds / image_count for stage, seconds in clock.seconds.items()}

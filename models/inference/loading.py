@@ -36,4 +36,12 @@ def open_predictor(model: ModelOptions, augment: bool = False) -> Predictor:
         network = OnnxNetwork(find_weights(model.weights), device)
     else:
         network = read_weights(model.weights, model.cfg, plugin)
-    return Predictor(network, device, size=model.imgsz, half=model.half, augment=augment)
+    return Predictor(
+        network,
+        device,
+        size=model.imgsz,
+        tile=model.tile,
+        half=model.half,
+        augment=augment,
+        end_to_end=model.end_to_end,
+    )

@@ -1,10 +1,10 @@
-"""Images in, boxes in image pixels out: letterbox, forward pass and non-maximum suppression."""
+"""Images in, boxes in image pixels out: letterbox or windows, forward pass and non-maximum suppression."""
 
 import copy
 import dataclasses
 import os
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, overload
 
 import numpy as np
@@ -16,11 +16,13 @@ from torch.nn import functional
 from boxwright.models.detector import Detector
 from boxwright.models.foreign.onnx_file import OnnxNetwork
 from boxwright.models.heads.base import Predictions
+from boxwright.models.inference import merging, tiles
+from boxwright.models.inference.input_framing import choose_framing
 from boxwright.models.inference.suppression import Suppression
 from boxwright.utils.boxes import Array, Detections, areas
 from boxwright.utils.data.samples.render import to_input
 from boxwright.utils.errors import InputError
-from boxwright.utils.images import GREY, Letterbox, Placement, Size, as_rgb, fit_to_stride, from_pil, read
+from boxwright.utils.images import GREY, Letterbox, Placement, Size, as_rgb, from_pil, read, resize, size_of
 from boxwright.utils.system import console, hardware
 
 Network = Detector | OnnxNetwork
@@ -41,6 +43,8 @@ class _Renaming(NamedTuple):
 
 
 _AUGMENTED_VIEWS = (_View(), _View(0.83, flipped=True), _View(0.67))  # the passes of --augment
+_CPU_BATCH_PIXELS, _GPU_BATCH_PIXELS = 2 * 640**2, 16 * 640**2  # of the windows in one forward pass
+_MOST_MERGED = 30_000  # detections in a tiled image
 _NOT_FINITE = "the model's outputs are not finite, so objects are lost."
 
 
@@ -53,12 +57,21 @@ class Predictor:
         device: torch.device,
         *,
         size: Sequence[int] = (),
+        tile: int | None = None,
         half: bool = False,
         augment: bool = False,
+        end_to_end: bool = False,
         suppression: Suppression | None = None,
     ) -> None:
         if isinstance(network, Detector):
             network = network.fused().to(device, memory_format=hardware.memory_format(device))  # type: ignore[call-overload]
+            if end_to_end:
+                network.use_end_to_end()
+        elif end_to_end and network.needs_nms:
+            raise InputError(
+                "this file was exported without --end-to-end, so it needs NMS",
+                "Drop the flag, or export the weights again with it.",
+            )
         elif half or (augment and network.fixed_size):
             raise InputError(
                 "an ONNX file runs in the precision and at the size that it was exported with",
@@ -70,7 +83,9 @@ class Predictor:
         self.augment = augment
         self.suppression = suppression or Suppression()
         self.names = network.names
-        self.size = _input_size(network, size)
+        self.framing = choose_framing(network, size, tile)
+        self.size = self.framing.canvas
+        self._needs_nms = augment or (network.needs_nms and not end_to_end)  # each view finds the same objects
         self._pads_fully = network.fixed_size is not None or len(size) == 2
         self._renaming: _Renaming | None = None
         self._warnings: set[str] = set()  # each is given once, by this predictor or a renamed one
@@ -92,6 +107,11 @@ class Predictor:
             sources = torch.tensor(list(numbers), device=self.device)
             other._renaming = _Renaming(sources, torch.tensor(columns, device=self.device), classes)
         return other
+
+    def say_once(self, message: str, say: Callable[[str], None] = console.notice) -> None:
+        if message not in self._warnings:
+            self._warnings.add(message)
+            say(message)
 
     def letterbox(self, margin: float = 0) -> Letterbox:
         """How images get onto the canvas, with `margin` strides of padding beyond what the network needs."""
@@ -115,20 +135,61 @@ class Predictor:
         return self.detect([_pixels(images)], suppression)[0]
 
     def detect(self, images: Sequence[Array], suppression: Suppression | None = None) -> list[Detections]:
-        """Detect objects in RGB images. Those that get the same canvas share a forward pass."""
-        letterbox = self.letterbox()
-        placements = [letterbox.place((image.shape[1], image.shape[0])) for image in images]
+        """Detect objects in RGB images. Whole ones that get the same canvas share a forward pass."""
+        if self.framing.tile:
+            shrinkings = [self.framing.shrinking.place(size_of(image)) for image in images]
+            return [
+                self.detect_in_windows(resize(image, placement.scaled), placement, suppression)
+                for image, placement in zip(images, shrinkings, strict=True)
+            ]
+
+        placements = [self.letterbox().place(size_of(image)) for image in images]
+        self._mention_turned(placements)
         by_canvas: dict[Size, list[int]] = defaultdict(list)
         for number, placement in enumerate(placements):
             by_canvas[placement.canvas].append(number)
 
         found: dict[int, Detections] = {}
         for members in by_canvas.values():
-            pixels = np.stack([placements[number].apply(images[number]) for number in members])
-            predictions = self.forward(to_input(torch.from_numpy(pixels).to(self.device)))
+            predictions = self._forward_pixels([placements[number].apply(images[number]) for number in members])
             detections = self.finish(predictions, [placements[number] for number in members], suppression)
             found.update(zip(members, detections, strict=True))
         return [found[number] for number in range(len(images))]
+
+    def detect_in_windows(
+        self,
+        shrunk: Array,
+        placement: Placement,
+        suppression: Suppression | None = None,
+        *,
+        most_windows: int | None = None,
+        lap: Callable[[str], None] = lambda stage: None,
+    ) -> Detections:
+        """Detect objects in an image that `framing.shrinking` has shrunk, as `placement` tells.
+
+        `most_windows` limits a forward pass, and `lap` is told the name of each stage that has just ended.
+        """
+        suppression = self._applicable(suppression or self.suppression)
+        in_window = merging.for_windows(suppression)
+        windows = tiles.cover(size_of(shrunk), self.framing, 0 if self._pads_fully else self.network.stride)
+        if len(windows) > 1 and not self.network.framing.tile:
+            windows.append(tiles.overview(size_of(shrunk), self.framing, self.letterbox()))
+
+        found: list[Detections] = []
+        most_pixels = _CPU_BATCH_PIXELS if self.device.type == "cpu" else _GPU_BATCH_PIXELS
+        for batch in tiles.batches(windows, most_pixels, most_windows):
+            predictions = self._forward_pixels([window.cut_from(shrunk) for window in batch])
+            lap("network")
+            found += self._suppress(predictions, [window.placement for window in batch], in_window)
+            lap("suppression")
+
+        corners, scores, classes = merging.merge(windows, found, suppression)
+        cap = suppression.max_detections or _MOST_MERGED
+        if len(scores) > cap and scores[cap] > suppression.negligible:
+            self._warn_of_cut(cap, "an image")
+        merged = self._detections(placement.to_image(corners[:cap]), scores[:cap], classes[:cap])
+        lap("merging")
+        return merged
 
     @torch.no_grad()
     def forward(self, inputs: Tensor) -> Predictions:
@@ -150,20 +211,54 @@ class Predictor:
         suppression: Suppression | None = None,
     ) -> list[Detections]:
         """Suppress each image's predictions, and move what remains from the canvas to the image."""
+        return self._suppress(predictions, placements, self._applicable(suppression or self.suppression))
+
+    def _forward_pixels(self, canvases: Sequence[Array]) -> Predictions:
+        return self.forward(to_input(torch.from_numpy(np.stack(canvases)).to(self.device)))
+
+    def _applicable(self, suppression: Suppression) -> Suppression:
+        """As much of the settings as can act on this network's predictions."""
+        if self._needs_nms:
+            return suppression
+        if suppression.tunes_overlap:
+            self.say_once("this model gives finished boxes, so --iou-thres and --agnostic-nms have no effect.")
+        return suppression.without_nms()
+
+    def _suppress(
+        self, predictions: Predictions, placements: Sequence[Placement], suppression: Suppression
+    ) -> list[Detections]:
         class_scores = predictions.scores
         if renaming := self._renaming:
             kept = class_scores[..., renaming.sources]
             merged = kept.new_zeros(*kept.shape[:2], len(renaming.classes))
             class_scores = merged.scatter_reduce_(2, renaming.columns.expand_as(kept), kept, "amax")
-        survivors = (suppression or self.suppression).apply(predictions.boxes, class_scores)
+        place = "a window" if self.framing.tile else "an image"
+        survivors = suppression.apply(
+            predictions.boxes, class_scores, on_cut=lambda: self._warn_of_cut(suppression.cap, place)
+        )
         found = []
         for (corners, scores, columns), placement in zip(survivors, placements, strict=True):
             classes = renaming.classes[columns] if renaming else columns
             boxes = placement.to_image(corners)
             inside = areas(boxes) > 0  # the others lay in the padding
-            names = [self.names[number] for number in classes[inside].tolist()]
-            found.append(Detections(boxes[inside], scores[inside], classes[inside], names))
+            found.append(self._detections(boxes[inside], scores[inside], classes[inside]))
         return found
+
+    def _detections(self, boxes: Array, scores: Array, classes: Array) -> Detections:
+        return Detections(boxes, scores, classes, [self.names[number] for number in classes.tolist()])
+
+    def _warn_of_cut(self, cap: int, place: str) -> None:
+        message = f"{place} has more detections than --max-det {cap} allows for, and the least confident are left out."
+        self.say_once(f"{message} Raise it to keep them.", console.warn_from_any_rank)
+
+    def _mention_turned(self, placements: Sequence[Placement]) -> None:
+        """An upright image on a wide canvas, or the reverse, is shrunk as in training, which may not be expected."""
+        width, height = self.size
+        if not self._pads_fully and any((width - height) * (p.original[0] - p.original[1]) < 0 for p in placements):
+            self.say_once(
+                f"an image lies across the model's canvas of {self.framing}, and is shrunk to fit it. "
+                f"--imgsz {self.framing.long_side} keeps more of its detail."
+            )
 
     def _why_not_finite(self, inputs: Tensor) -> str:
         """The cause and the remedy, found by trying the same inputs in fp32."""
@@ -204,21 +299,6 @@ def _is_finite(predictions: Predictions) -> bool:
     """One read of the device. A single NaN or infinity shows in a sum."""
     sums = [part.sum(dtype=torch.float32) for part in predictions]
     return bool(torch.stack(sums).isfinite().all())
-
-
-def _input_size(network: Network, imgsz: Sequence[int]) -> Size:
-    """The (width, height) that images are fitted into, from --imgsz: nothing, a long side, or height and width."""
-    sides = [fit_to_stride(side, network.stride) for side in imgsz or [network.image_size]]
-    asked = sides[-1], sides[0]
-    fixed = network.fixed_size
-    if fixed is None:
-        return asked
-    if imgsz and asked != fixed and sides != [max(fixed)]:
-        raise InputError(
-            f"this ONNX file takes --imgsz {fixed[1]} {fixed[0]} only",
-            "Export it again at your size, or with --dynamic.",
-        )
-    return fixed
 
 
 def _rescale(inputs: Tensor, scale: float, stride: int) -> Tensor:

@@ -4,6 +4,8 @@ The device ranks all images' predictions at once, and sends their few candidates
 pass runs there: how many steps it takes depends on the boxes, so on a GPU each check of its progress would be a wait.
 """
 
+import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -46,18 +48,39 @@ class Suppression:
 
     confidence: float = 0.25  # a score must be above it
     iou: float = 0.45
-    max_detections: int = 1000
+    max_detections: int | None = None  # an image; without it, `usual_cap` holds
     multi_label: bool = False  # a box may be reported under several classes
     agnostic: bool = False  # boxes of different classes suppress each other
     classes: tuple[int, ...] | None = None
+    usual_cap: int = 1000  # for a whole image, or for each window of one that is tiled
+    negligible: float = 0  # a cap that cuts off only scores up to this is not worth a warning
 
     @classmethod
     def for_metrics(cls, metric_cap: int) -> "Suppression":
         """The settings that published mAPs are measured with."""
-        return cls(confidence=0.001, iou=0.6, max_detections=max(300, metric_cap), multi_label=True)
+        usual_cap = max(300, metric_cap)
+        return cls(confidence=0.001, iou=0.6, multi_label=True, usual_cap=usual_cap, negligible=cls.confidence)
 
-    def apply(self, centres: Tensor, scores: Tensor) -> list[ScoredBoxes]:
-        """What remains in each image, of (batch, n, 4) centres and (batch, n, classes) scores."""
+    @property
+    def cap(self) -> int:
+        """The most detections that one pass keeps."""
+        return self.max_detections or self.usual_cap
+
+    @property
+    def tunes_overlap(self) -> bool:
+        """Whether it departs from the usual rule of which boxes suppress each other."""
+        usual = Suppression.for_metrics(0) if self.multi_label else Suppression()
+        return self.agnostic or self.iou != usual.iou
+
+    def without_nms(self) -> "Suppression":
+        """The same for a network that gives an object one box: the best pairs of box and class, whatever overlaps."""
+        return dataclasses.replace(self, iou=1.0, multi_label=True, agnostic=False)
+
+    def apply(self, centres: Tensor, scores: Tensor, on_cut: Callable[[], None] = lambda: None) -> list[ScoredBoxes]:
+        """What remains in each image, of (batch, n, 4) centres and (batch, n, classes) scores.
+
+        `on_cut` is called for an image that a limit on detections or candidates cuts short.
+        """
         candidates = self._candidates(centres.float(), scores.float()).cpu().numpy()
         found = []
         for padded in candidates:
@@ -65,12 +88,20 @@ class Suppression:
             corners, confidences, classes = rows[:, :4], rows[:, 4], rows[:, 5].astype(np.int64)
             groups = np.zeros_like(classes) if self.agnostic else classes
             kept = self._survivors(corners, groups)
+            first_lost = kept[self.cap] if len(kept) > self.cap else self._most_candidates - 1
+            if first_lost < len(rows) and confidences[first_lost] > self.negligible:
+                on_cut()
+            kept = kept[: self.cap]
             found.append(ScoredBoxes(corners[kept], confidences[kept], classes[kept]))
         return found
 
+    @property
+    def _most_candidates(self) -> int:
+        return max(_MIN_CANDIDATES, _CANDIDATES_A_DETECTION * self.cap)
+
     def _candidates(self, centres: Tensor, scores: Tensor) -> Tensor:
         """(batch, k, 6) corners, score and class, best first. An image that has fewer than k ends in dropped rows."""
-        most = max(_MIN_CANDIDATES, _CANDIDATES_A_DETECTION * self.max_detections)
+        most = self._most_candidates
         # The best pairs of box and class are among as many best boxes, unless classes are yet to be left out.
         most_boxes = most if self.classes is None else scores.shape[1]
         is_finite = centres.sum(2).isfinite()
@@ -113,13 +144,13 @@ class Suppression:
     def _survivors(self, corners: Array, groups: Array) -> Array:
         """The places of the boxes that greedy NMS keeps. They are sorted by score, and only those of a group compete.
 
-        A box's fate depends only on the better boxes that survive. So it takes a few at a time, and stops at enough.
+        A box's fate depends only on the better boxes that survive. So it takes a few at a time, to just past the cap.
         """
-        if len(corners) < 2:
+        if len(corners) < 2 or self.iou >= 1:
             return np.arange(len(corners))
         boxes = np.array([*corners.T, areas(corners), groups], np.float32)
         kept = np.arange(0)
-        round_size = max(_MIN_ROUND, self.max_detections // 2)
+        round_size = max(_MIN_ROUND, self.cap // 2)
         for start in range(0, len(corners), round_size):
             # In the order of groups, a block has few of them, and need not be compared with the others' survivors.
             by_group = start + np.argsort(groups[start : start + round_size], kind="stable")
@@ -127,9 +158,9 @@ class Suppression:
                 first_group, last_group = groups[block[0]], groups[block[-1]]
                 rivals = kept[(groups[kept] >= first_group) & (groups[kept] <= last_group)]
                 kept = np.concatenate([kept, _block_survivors(boxes, block, rivals, self.iou)])
-            if len(kept) >= self.max_detections:
+            if len(kept) > self.cap:
                 break
-        return np.sort(kept)[: self.max_detections]
+        return np.sort(kept)
 
 
 def _block_survivors(boxes: Array, block: Array, rivals: Array, iou: float) -> Array:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from boxwright.utils.errors import InputError
-from boxwright.utils.options.common import EXIST_OK, IMAGE_SIZE
+from boxwright.utils.options.common import EXIST_OK, IMAGE_SIZE, TILE, check_tile
 from boxwright.utils.options.fields import option
 
 
@@ -26,6 +26,13 @@ class ModelOptions:
     imgsz: tuple[int, ...] = option(
         (), "long side, or height and width; by default the size the model was trained at", "Model", **IMAGE_SIZE
     )
+    tile: int | None = option(
+        None,
+        "see images in windows of this many pixels, each resized to --imgsz; 0 is off; by default as in training",
+        "Model",
+        **TILE,
+    )
+    end_to_end: bool = option(False, "use the branch of YOLO26 or YOLOv10 that needs no NMS", "Model")
     device: str = option("", "cpu, mps or a GPU's number; by default the best one", "Model")
     plugin: str = option("", "the Python file that defines the model's own blocks", "Model", metavar="FILE")
     half: bool = option(False, "compute in fp16", "Model")
@@ -35,6 +42,7 @@ class ModelOptions:
             raise InputError("no --weights given", "Name a model, such as runs/train/exp/weights/best.pt.")
         if len(self.imgsz) > 2:
             raise InputError(f"--imgsz has {len(self.imgsz)} numbers", "Give one, or height and width.")
+        check_tile(self.tile)
 
 
 @dataclass(frozen=True)

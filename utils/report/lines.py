@@ -40,7 +40,7 @@ def epoch(row: Mapping[str, float | None], epochs: int, is_best: bool) -> None:
         if key.startswith("train/")
     }
     parts = [f"Epoch {done:>{len(str(epochs))}}/{epochs}", losses(terms)]
-    was_validated = any(value is not None for key, value in row.items() if key.startswith("val/"))
+    was_validated = any(value is not None for key, value in row.items() if key.startswith(("val/", "metrics/")))
     if was_validated:
         map50, map50_95 = number(row["metrics/mAP_0.5"]), number(row["metrics/mAP_0.5:0.95"])
         parts.append(f"mAP50 {map50}  mAP50-95 {map50_95}{'*' if is_best else ' '}")

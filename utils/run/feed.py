@@ -68,9 +68,10 @@ class Feed:
         own_augment = PluginAugment(plugin, len(dataset.names)) if plugin.augment else None
         self.batches = TrainingBatches(store, sampler, recipe.hyp, world, memory, own_augment)
 
-        letterbox = Letterbox(framing.canvas, stride, VALIDATION_MARGIN)
+        letterbox = framing.shrinking if framing.tile else Letterbox(framing.canvas, stride, VALIDATION_MARGIN)
         self.val_batches = ValidationBatches(val_store, letterbox, 2 * len(self.batches.slots))
-        room = min(_KEPT_VAL_BYTES, _KEPT_VAL_SHARE * hardware.free_memory(device, world.local_size))
+        self._val_device = torch.device("cpu") if framing.tile else device  # windows are cut on the host
+        room = min(_KEPT_VAL_BYTES, _KEPT_VAL_SHARE * hardware.free_memory(self._val_device, world.local_size))
         self.keeps_val = self.val_batches.byte_count / world.size <= room
 
         usual = hardware.default_workers(device, world.cpus, decoding=not store.cached)
@@ -91,7 +92,7 @@ class Feed:
 
     def validation(self) -> Loader[ValidationBatches]:
         workers = min(self.workers, len(self.val_batches))
-        return Loader(self.val_batches, workers, self.device, keep=self.keeps_val)
+        return Loader(self.val_batches, workers, self._val_device, keep=self.keeps_val)
 
     def write_description(self, folder: RunFolder, pictures: bool) -> None:
         if folder.world.is_main:

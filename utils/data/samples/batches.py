@@ -17,7 +17,7 @@ from boxwright.utils.data.samples.plugin_augment import PluginAugment
 from boxwright.utils.data.samples.render import render, to_input
 from boxwright.utils.data.samples.sampler import PARTNER_LAGS, Epoch, Sampler, Stream
 from boxwright.utils.errors import Failure, InputError
-from boxwright.utils.images import GREY, Letterbox, Placement
+from boxwright.utils.images import GREY, Letterbox, Placement, Shrinking
 from boxwright.utils.options.hyp import Hyp
 from boxwright.utils.system.dist import World
 
@@ -181,10 +181,15 @@ class TrainingBatches:
 
 
 class ValidationBatches:
-    """Letterboxed images, in batches of one shape. They are formed first and then dealt out, so none is repeated."""
+    """Letterboxed images, in batches of one shape. They are formed first and then dealt out, so none is repeated.
 
-    def __init__(self, store: ImageStore, letterbox: Letterbox, batch_size: int) -> None:
-        self.store, self.letterbox = store, letterbox
+    Images that are to be tiled are only shrunk. Each is a batch of its own, and `batch_size` counts its windows.
+    """
+
+    def __init__(self, store: ImageStore, letterbox: Letterbox | Shrinking, batch_size: int) -> None:
+        self.store, self.letterbox, self.batch_size = store, letterbox, batch_size
+        if isinstance(letterbox, Shrinking):
+            batch_size = 1
         sizes, size_of_image = np.unique(store.split.sizes, axis=0, return_inverse=True)
         canvas_of_size = [letterbox.place(tuple(size)).canvas for size in sizes.tolist()]
         canvases = {canvas: number for number, canvas in enumerate(dict.fromkeys(canvas_of_size))}
