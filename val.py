@@ -34,7 +34,7 @@ def run(**options: Any) -> dict[str, Any]:
         dataset = open_dataset(config, predictor.network.trained_on, single_class)
         split = dataset.splits[config.split]
         class_numbers = match_classes(predictor.names, dataset.names, split, single_class)
-        console.say(f"{config.weights} at {max(predictor.size)} px on {hardware.device_name(device)}")
+        console.say(f"{config.weights} at {predictor.framing}, on {hardware.device_name(device)}")
         console.say(f"{config.split}: {console.count(len(split), 'image')}, {dataset.origin(config.split)}")
         folder = files.output_folder(config.project, config.name, config.exist_ok, writes=ownership.VALIDATION_FILES)
 

@@ -168,7 +168,7 @@ def test_outputs_that_are_not_finite_are_told_once_with_their_cause(weights, mon
     first.bias[0], second.weight[:, 0] = bias, 0  # in fp32, a finite value in that channel changes nothing else
     monkeypatch.setattr(val, "open_predictor", lambda *_: predictor)
     result = val.run(weights=weights, task="speed", conf=0.001, batch_size=2)
-    predictor(np.zeros((64, 64, 3), np.uint8))
+    predictor.detect([np.zeros((64, 64, 3), np.uint8)])
     output = capsys.readouterr().out
     assert output.count("not finite") == bool(cause) and cause in output
     assert (result["pooled_recall"] == 0) if cause else result["images"] == 6
@@ -210,7 +210,7 @@ def test_weights_and_inputs_take_the_memory_format_of_the_device(weights, monkey
     first = next(module for module in predictor.network.modules() if isinstance(module, torch.nn.Conv2d))
     seen = [first.weight]
     first.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
-    predictor(np.zeros((64, 64, 3), np.uint8))
+    predictor.detect([np.zeros((64, 64, 3), np.uint8)])
     assert len(seen) == 4 and all(tensor.is_contiguous(memory_format=layout) for tensor in seen)
 
 

@@ -1,29 +1,13 @@
 """From a weights file to a Predictor."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
-from boxwright.models.foreign.onnx_file import OnnxNetwork
+from boxwright.models.foreign.onnx_file import OnnxNetwork, is_exported
 from boxwright.models.inference.predictor import Network, Predictor
 from boxwright.models.weights import find_weights, read_weights
-from boxwright.utils.options.fields import parse
 from boxwright.utils.options.model import ModelOptions
 from boxwright.utils.plugin import load_plugin
 from boxwright.utils.system import hardware
-
-
-def load(
-    path: str | Path,
-    *,
-    cfg: str = "",
-    device: str = "",
-    imgsz: int | Sequence[int] = (),
-    half: bool = False,
-    plugin: str | Path = "",
-) -> Predictor:
-    """Open a weights file as a callable from images (paths, RGB arrays or PIL) to boxes, scores and class names."""
-    given = {"weights": path, "cfg": cfg, "device": device, "imgsz": imgsz, "half": half, "plugin": plugin}
-    return open_predictor(ModelOptions(**parse(ModelOptions, given)))
 
 
 @hardware.generators_kept()
@@ -32,8 +16,9 @@ def open_predictor(model: ModelOptions, augment: bool = False) -> Predictor:
     device = hardware.select_device(model.device)
     plugin = load_plugin(model.plugin)
     network: Network
-    if Path(model.weights).suffix == ".onnx" and not model.cfg:
-        network = OnnxNetwork(find_weights(model.weights), device)
+    if is_exported(model.weights) and not model.cfg:
+        path = Path(model.weights).expanduser()
+        network = OnnxNetwork(path if path.is_dir() else find_weights(model.weights), device)
     else:
         network = read_weights(model.weights, model.cfg, plugin)
     return Predictor(

@@ -24,11 +24,14 @@ def load(
     cfg: str = "",
     device: str = "",
     imgsz: int | Sequence[int] = (),
+    tile: int | None = None,
+    end_to_end: bool = False,
     half: bool = False,
     plugin: str | Path = "",
 ) -> "Model":
     """Open a weights file as a callable from images (paths, RGB arrays or PIL) to boxes, scores and class names."""
     given = {"weights": path, "cfg": cfg, "device": device, "imgsz": imgsz, "half": half, "plugin": plugin}
+    given |= {"tile": tile, "end_to_end": end_to_end}
     return Model(open_predictor(ModelOptions(**parse(ModelOptions, given))))
 
 

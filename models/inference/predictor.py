@@ -1,15 +1,12 @@
 """Images in, boxes in image pixels out: letterbox or windows, forward pass and non-maximum suppression."""
 
 import copy
-import dataclasses
-import os
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, overload
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
@@ -22,11 +19,10 @@ from boxwright.models.inference.suppression import Suppression
 from boxwright.utils.boxes import Array, Detections, areas
 from boxwright.utils.data.samples.render import to_input
 from boxwright.utils.errors import InputError
-from boxwright.utils.images import GREY, Letterbox, Placement, Size, as_rgb, from_pil, read, resize, size_of
+from boxwright.utils.images import GREY, Letterbox, Placement, Size, resize, size_of
 from boxwright.utils.system import console, hardware
 
 Network = Detector | OnnxNetwork
-Picture = str | os.PathLike[str] | Array | Image.Image
 
 
 class _View(NamedTuple):
@@ -49,7 +45,7 @@ _NOT_FINITE = "the model's outputs are not finite, so objects are lost."
 
 
 class Predictor:
-    """A trained model, ready to be called on images."""
+    """A trained model, ready to detect objects in images."""
 
     def __init__(
         self,
@@ -85,7 +81,7 @@ class Predictor:
         self.names = network.names
         self.framing = choose_framing(network, size, tile)
         self.size = self.framing.canvas
-        self._needs_nms = augment or (network.needs_nms and not end_to_end)  # each view finds the same objects
+        self._needs_nms = network.needs_nms or augment  # each view finds the same objects again
         self._pads_fully = network.fixed_size is not None or len(size) == 2
         self._renaming: _Renaming | None = None
         self._warnings: set[str] = set()  # each is given once, by this predictor or a renamed one
@@ -116,23 +112,6 @@ class Predictor:
     def letterbox(self, margin: float = 0) -> Letterbox:
         """How images get onto the canvas, with `margin` strides of padding beyond what the network needs."""
         return Letterbox(self.size, 0 if self._pads_fully else self.network.stride, margin)
-
-    @overload
-    def __call__(
-        self, images: list[Any] | tuple[Any, ...], conf: float | None = None, iou: float | None = None
-    ) -> list[Detections]: ...
-    @overload
-    def __call__(self, images: Picture, conf: float | None = None, iou: float | None = None) -> Detections: ...
-    def __call__(self, images: Any, conf: float | None = None, iou: float | None = None) -> Any:
-        """Detect objects in a path, an RGB array or a PIL image, or in each of a list of them."""
-        suppression = self.suppression
-        if conf is not None:
-            suppression = dataclasses.replace(suppression, confidence=conf)
-        if iou is not None:
-            suppression = dataclasses.replace(suppression, iou=iou)
-        if isinstance(images, list | tuple):
-            return [self.detect([_pixels(image)], suppression)[0] for image in images]
-        return self.detect([_pixels(images)], suppression)[0]
 
     def detect(self, images: Sequence[Array], suppression: Suppression | None = None) -> list[Detections]:
         """Detect objects in RGB images. Whole ones that get the same canvas share a forward pass."""
@@ -306,15 +285,3 @@ def _rescale(inputs: Tensor, scale: float, stride: int) -> Tensor:
     scaled = functional.interpolate(inputs, scale_factor=scale, mode="bilinear")
     height, width = scaled.shape[2:]
     return functional.pad(scaled, (0, -width % stride, 0, -height % stride), value=GREY / 255)
-
-
-def _pixels(image: Picture) -> Array:
-    if isinstance(image, Image.Image):
-        return from_pil(image)
-    if not isinstance(image, np.ndarray):
-        return read(os.fspath(image))
-    if not image.size or image.ndim not in (2, 3) or image.shape[2:] not in ((), (1,), (3,), (4,)):
-        raise InputError(
-            f"an array of shape {image.shape} is no image", "Give (height, width, 3) RGB, or a list of such."
-        )
-    return as_rgb(image)

@@ -18,7 +18,9 @@ class DetectOptions(PredictOptions):
     data: str = option("", "a dataset or .names file whose class names replace the model's", "Source")
     conf_thres: float = option(0.25, "lowest confidence kept", "Prediction", aliases=("conf",), **SHARE)
     iou_thres: float = option(0.45, "IoU above which NMS drops a box", "Prediction", aliases=("iou",), **SHARE)
-    max_det: int = option(1000, "most detections an image", "Prediction", low=1, high=30000)
+    max_det: int | None = option(
+        None, "most detections an image: 1,000, or as many in each tile", "Prediction", low=1, high=30000
+    )
     classes: tuple[str, ...] = option((), "keep only these classes, by number or name", "Prediction")
     agnostic_nms: bool = option(False, "let boxes of different classes suppress each other", "Prediction")
     view_img: bool = option(False, "show the results in a window; q stops", "Output")

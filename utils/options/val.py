@@ -33,7 +33,11 @@ class ValOptions(PredictOptions):
         **SHARE,
     )
     max_det: int | None = option(
-        None, "most detections an image: 300, or --metric-cap if that is more", "Prediction", low=1, high=30000
+        None,
+        "most detections an image: 300, or --metric-cap if that is more; as many in each tile",
+        "Prediction",
+        low=1,
+        high=30000,
     )
     metric_cap: int = option(100, METRIC_CAP, "Prediction", low=1, high=30000)
     verbose: bool = option(False, "list every class, even if there are more than 50", "Output")
