@@ -24,7 +24,7 @@ gpu:
 # The source under its package name, for tools that read imports without running them.
 .linked/boxwright:
 	mkdir -p $@
-	for name in train.py val.py detect.py export.py models utils; do ln -s ../../$$name $@/$$name; done
+	for name in __main__.py train.py val.py detect.py export.py models utils; do ln -s ../../$$name $@/$$name; done
 	touch $@/__init__.py
 
 $(BIN)/python:

@@ -13,7 +13,8 @@ from helpers import ROOT, flags
 
 from boxwright import utils
 
-SCRIPTS = ["train", "val", "detect", "export"]
+SCRIPTS = ["__main__", "train", "val", "detect", "export"]
+BEST = "runs/train/exp/weights/best.pt"
 SOURCES = [*(ROOT / f"{name}.py" for name in SCRIPTS), *ROOT.glob("models/**/*.py"), *ROOT.glob("utils/**/*.py")]
 
 
@@ -97,6 +98,13 @@ def test_an_install_trains_from_anywhere(tiny, way):
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join([str(site), *(path for path in sys.path if "site-packages" in path)])
     }
-    entry = [site / "bin" / "boxwright-train"] if way == "wheel" else ["-m", "boxwright.train"]
-    output = run(*python, *entry, *flags(**tiny | {"cfg": "yolov5n.yaml", "epochs": 1}), env=environment)
-    assert "Boxwright 0." in output and "boxwright-detect --weights runs/train/exp/weights/best.pt" in output
+    if way == "git":
+        output = run(*python, "-m", "boxwright.train", *flags(**tiny | {"epochs": 1}), env=environment)
+        assert "Boxwright 0." in output and f"boxwright-detect --weights {BEST}" in output
+        return
+    assert {path.name for path in (site / "bin").iterdir()} == {"boxwright", *(f"boxwright-{x}" for x in SCRIPTS[1:])}
+    keys = ["model=yolov5n.yaml", f"data={tiny['data']}", "epochs=1", "imgsz=64", "plots=False", "device=cpu"]
+    output = run(*python, site / "bin" / "boxwright", "detect", "train", *keys, env=environment)
+    assert "Boxwright 0." in output and f"boxwright detect --weights {BEST}" in output
+    keys = [f"model={BEST}", f"source={Path(tiny['data']).parent / 'images' / 'val'}"]
+    assert "in 6 images" in run(*python, "-m", "boxwright", "predict", *keys, env=environment)

@@ -4,11 +4,14 @@ import argparse
 import gc
 import sys
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Literal, NoReturn
 
 from boxwright.utils.errors import InputError, as_failure, suggest
-from boxwright.utils.options.fields import About, alternatives, describe, flag
+from boxwright.utils.options import keys, words
+from boxwright.utils.options.declaration import About, alternatives, describe, flag, spellings
+from boxwright.utils.options.translation import names_for
 from boxwright.utils.system import console, files
 
 
@@ -18,10 +21,17 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(kind: type, run: Callable[..., object]) -> None:
-    """Call `run` with the flags that were given. A failure becomes one message and an exit status."""
+    """Call `run` with the flags and keys that were given."""
     gc.freeze()  # a full collection would otherwise spend a third of a second on torch's modules
-    try:
+    with exiting_on_failure():
         run(**parse(kind, sys.argv[1:]))
+
+
+@contextmanager
+def exiting_on_failure() -> Iterator[None]:
+    """A failure in this block becomes one message and an exit status."""
+    try:
+        yield
     except (Exception, KeyboardInterrupt) as error:
         failure = as_failure(error)
         if failure is None:
@@ -32,29 +42,42 @@ def main(kind: type, run: Callable[..., object]) -> None:
 
 
 def parse(kind: type, arguments: Sequence[str]) -> dict[str, Any]:
-    """The options on a command line, still as text. Those that were not given are absent."""
-    known = describe(kind)
-    given, unknown = _build_parser(kind).parse_known_args(arguments)
+    """The flags and keys on a command line, still as text. Those that were not given are absent."""
+    own_flags, given_keys = words.split(kind, arguments)
+    namespace, unknown = _build_parser(kind).parse_known_args(own_flags)
     if unknown:
         word = unknown[0].partition("=")[0]
-        if remedy := getattr(kind, "RETIRED", {}).get(word):
-            raise InputError(f"{word} is a YOLOv5 flag that Boxwright does not have", remedy)
-        raise InputError(f"unknown argument {word}", suggest("--" + word.lstrip("-"), map(flag, known)))
-    if getattr(given, "cache", "") == "val":
+        raise InputError(f"unknown argument {word}", suggest("--" + word.lstrip("-"), map(flag, names_for(kind))))
+    # A list of one is spelt with brackets: `--freeze 3` is `freeze=3`, and not `freeze=[3]`.
+    given = {name: _unwrapped(value) for name, value in vars(namespace).items()}
+    if given.get("cache") == "val":
         raise InputError(
             "--cache val is a YOLOv5 flag that Boxwright does not have",
             "Use --cache ram or --cache disk: both cover val.",
         )
-    return {name: value for name, value in vars(given).items() if name in known}
+    for key in given_keys:
+        if (name := spellings(kind).get(key, "")) in given:
+            raise InputError(f"{key} is given twice, also as {flag(name)}", "Keep one of them.")
+    # `mode` marks the spelling as Ultralytics', whose user is told where a key of the same name differs.
+    return given | {"mode": keys.command_of(kind)} | given_keys if given_keys else given
+
+
+def _unwrapped(value: Any) -> Any:
+    return value[0] if isinstance(value, list) and len(value) == 1 else value
 
 
 def _build_parser(kind: type) -> _Parser:
+    other_names = [name for name in names_for(kind) if name not in spellings(kind)]
     parser = _Parser(
-        description=kind.__doc__, allow_abbrev=False, argument_default=argparse.SUPPRESS, usage="%(prog)s [options]"
+        prog=console.command(keys.command_of(kind)),
+        usage="%(prog)s [--flag VALUE ...] [key=value ...]",
+        description=kind.__doc__,
+        epilog=f"Each flag is a key too, as in imgsz=640. More keys, which docs/migrating.md explains: "
+        f"{', '.join(other_names)}.",
+        allow_abbrev=False,
+        argument_default=argparse.SUPPRESS,
     )
     parser.add_argument("--version", action="version", version=f"Boxwright {files.version()}")
-    # torch.distributed.launch passes this, and sets LOCAL_RANK to the same number.
-    parser.add_argument("--local-rank", "--local_rank", help=argparse.SUPPRESS)
     groups = {}
     for name, (hint, default, about) in describe(kind).items():
         if about.group not in groups:

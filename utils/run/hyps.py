@@ -1,11 +1,14 @@
 """A run's hyperparameters: the recipe that suits it, under the user's file and flags."""
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
 from boxwright.utils.options.fields import parse
 from boxwright.utils.options.hyp import YOLOV5_BASE, Hyp, parse_settings, read_hyp
+from boxwright.utils.options.peer_files import PeerFile, as_hyp_file
 from boxwright.utils.options.train import TrainOptions
+from boxwright.utils.options.translation import tell
 from boxwright.utils.system import console, files, text
 
 SHORT_RUN, LARGE_RUN = 5000, 5_000_000  # images x epochs
@@ -29,6 +32,17 @@ def default_recipe(config: TrainOptions, image_count: int) -> tuple[str, str]:
 
 def load_hyp(config: TrainOptions, image_count: int = 0) -> tuple[Hyp, str]:
     """The hyperparameters of a run and the name of their recipe: base < file < --set < flags."""
+    name, inherited, own = _read_recipe(config, image_count)
+    flags: dict[str, Any] = {"optimizer": config.optimizer, "label_smoothing": config.label_smoothing}
+    given = own | parse_settings(config.set) | {key: value for key, value in flags.items() if value is not None}
+    if given.get("optimizer", Hyp(**inherited).optimizer) != Hyp(**inherited).optimizer:
+        inherited["lr0"] = SUITABLE_RATES[given["optimizer"]]
+        inherited["warmup_bias_lr"] = 0.0
+    return Hyp(**inherited | given), name
+
+
+def _read_recipe(config: TrainOptions, image_count: int) -> tuple[str, dict[str, Any], dict[str, Any]]:
+    """The name of the recipe of --hyp, the values that come from packaged files, and the user's own."""
     if isinstance(config.hyp, dict):
         name, path, content = "from the options file", Path(config.options), dict(config.hyp)
     else:
@@ -36,19 +50,27 @@ def load_hyp(config: TrainOptions, image_count: int = 0) -> tuple[Hyp, str]:
         name = config.hyp or f"{file}, the default for {purpose}"
         path = files.find(config.hyp, "hyps") if config.hyp else files.PACKAGE / "hyps" / file
         content = text.read_yaml(path)
+    if peer_file := as_hyp_file(content, path, TrainOptions):
+        return _read_peer_file(peer_file, config, image_count)
     _check_search(content.pop("found_with", None), config, name)
     inherited, own = read_hyp(content, path)
     if path.resolve().parent == files.PACKAGE / "hyps":
-        inherited, own = inherited | own, {}
-    elif "base" not in content and not isinstance(config.hyp, dict):
+        return name, inherited | own, {}
+    if "base" not in content and not isinstance(config.hyp, dict):
         name += f" (a YOLOv5 file: over {YOLOV5_BASE})"
+    return name, inherited, own
 
-    flags: dict[str, Any] = {"optimizer": config.optimizer, "label_smoothing": config.label_smoothing}
-    given = own | parse_settings(config.set) | {key: value for key, value in flags.items() if value is not None}
-    if given.get("optimizer", Hyp(**inherited).optimizer) != Hyp(**inherited).optimizer:
-        inherited["lr0"] = SUITABLE_RATES[given["optimizer"]]
-        inherited["warmup_bias_lr"] = 0.0
-    return Hyp(**inherited | given), name
+
+def _read_peer_file(
+    file: PeerFile, config: TrainOptions, image_count: int
+) -> tuple[str, dict[str, Any], dict[str, Any]]:
+    """YOLOv5's opt.yaml has a whole hyp file inside. Ultralytics' values go over the recipe that suits the run."""
+    own, notes = file.hyp_values(TrainOptions)
+    tell(notes)
+    if file.is_yolov5:
+        return f"{config.hyp} (over {YOLOV5_BASE})", {}, own
+    default_name, inherited, _ = _read_recipe(dataclasses.replace(config, hyp=""), image_count)
+    return f"{config.hyp} (over {default_name})", inherited, own
 
 
 def _check_search(found_with: object, config: TrainOptions, name: str) -> None:

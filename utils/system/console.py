@@ -96,13 +96,17 @@ def listing(items: Iterable[object], most: int = 8) -> str:
 
 
 def command(name: str, module: bool = False) -> str:
-    """How this user starts one of our commands: as a script of a checkout, or installed. `module` is for torchrun."""
-    if sys.argv[0].endswith(".py"):
-        script = Path(sys.argv[0]).with_name(f"{name}.py")
-        is_checkout = script.exists() and script.with_name("pyproject.toml").exists()
-        if is_checkout:
-            return quote(script) if module else f"python {quote(script)}"
-    return f"-m boxwright.{name}" if module else f"boxwright-{name}"
+    """One of our commands, in the way that this user has started theirs. `module` is for torchrun."""
+    started = Path(sys.argv[0])
+    script = started.parent / f"{name}.py"
+    is_checkout = started.suffix == ".py" and script.exists() and script.with_name("pyproject.toml").exists()
+    if started.name == "__main__.py" and script.exists():
+        return f"-m boxwright {name}" if module else f"python -m boxwright {name}"
+    if is_checkout:
+        return quote(script) if module else f"python {quote(script)}"
+    if module:
+        return f"-m boxwright.{name}"
+    return f"boxwright {name}" if started.stem == "boxwright" else f"boxwright-{name}"
 
 
 def quote(path: str | Path) -> str:

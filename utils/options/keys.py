@@ -1,0 +1,338 @@
+"""The table of keys: what each of Ultralytics' names and values means here.
+
+An option's own name is a key without being listed, and so is a hyp key in train. A row is for a name that is not
+ours, or one whose value or meaning differs.
+"""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from boxwright.utils.errors import InputError
+from boxwright.utils.options.declaration import TRUTH, checked, flag
+
+TRAIN, VAL, DETECT, EXPORT = ("train",), ("val",), ("detect",), ("export",)
+COMMANDS = TRAIN + VAL + DETECT + EXPORT
+MODES = {"train": "train", "val": "val", "predict": "detect", "detect": "detect", "export": "export"}
+OTHER_TASKS = ("segment", "semantic", "depth", "classify", "pose", "obb")
+ONLY_BOXES = "Boxwright detects upright boxes, and has no other task."
+_OFF = ("false", "0", "0.0")
+
+
+@dataclass(frozen=True)
+class Call:
+    """What a row may look at besides its own value."""
+
+    command: str
+    values: Mapping[str, Any]
+    notes: list[str] = field(default_factory=list)
+
+
+# From a key and its value to our options and hyp keys.
+Convert = Callable[[str, Any, Call], dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Row:
+    """One or more keys, the commands that take them, and what the manual says of them."""
+
+    names: str
+    commands: tuple[str, ...]
+    convert: Convert
+    meaning: str
+    in_peer_spelling_only: bool = False  # the name is ours too, and keeps its meaning among our own flags
+
+
+def command_of(kind: type) -> str:
+    """The command that a class such as `TrainOptions` belongs to, or nothing."""
+    name = kind.__name__.removesuffix("Options").lower()
+    return name if name in COMMANDS else ""
+
+
+def word(value: Any) -> str:
+    return str(value).lower()
+
+
+def is_off(value: Any) -> bool:
+    return value is None or word(value) in (*_OFF, "")
+
+
+def _is_on(key: str, value: Any) -> bool:
+    return bool(checked(key, value, bool))
+
+
+def _rename(name: str, commands: tuple[str, ...], ours: str) -> Row:
+    return Row(name, commands, lambda _key, value, _call: {ours: value}, f"`{flag(ours)}`")
+
+
+def _negate(name: str, commands: tuple[str, ...], ours: str) -> Row:
+    return Row(name, commands, lambda key, value, _call: {ours: not _is_on(key, value)}, f"`False` is `{flag(ours)}`")
+
+
+def _switch(name: str, on: str, off: str) -> Row:
+    """True and False for an option of train that has named choices."""
+    choices = {"true": on, "false": off}
+    meaning = f"`True` is `{on}`, and `False` is `{off}`"
+    return Row(name, TRAIN, lambda key, value, _call: {key: choices.get(word(value), value)}, meaning)
+
+
+def _only(names: str, commands: tuple[str, ...], usual: tuple[str, ...], remedy: str) -> Row:
+    """Keys that we do not have. Their `usual` values ask for what is done anyway."""
+
+    def convert(key: str, value: Any, _call: Call) -> dict[str, Any]:
+        if word(value) not in usual:
+            raise InputError(f"{key}={value} is a setting of Ultralytics that Boxwright does not have", remedy)
+        return {}
+
+    return Row(names, commands, convert, f"only `{usual[0].capitalize()}`. {remedy}")
+
+
+def _differs(name: str, commands: tuple[str, ...], difference: str) -> Row:
+    """A key whose value is used, though not quite as Ultralytics uses it."""
+
+    def convert(key: str, value: Any, call: Call) -> dict[str, Any]:
+        if not is_off(value):
+            call.notes.append(f"{key} {difference}.")
+        return {key: value}
+
+    return Row(name, commands, convert, difference, in_peer_spelling_only=True)
+
+
+def _no_effect(name: str, commands: tuple[str, ...], reason: str, usual: str = "") -> Row:
+    """A key that cannot change a result. Unless it has its `usual` value, the user is told."""
+
+    def convert(key: str, value: Any, call: Call) -> dict[str, Any]:
+        if word(value) != usual:
+            call.notes.append(f"{key}={value} has no effect: {reason}.")
+        return {}
+
+    return Row(name, commands, convert, f"no effect: {reason}")
+
+
+def _task(key: str, value: Any, call: Call) -> dict[str, Any]:
+    if word(value) == "detect":
+        return {}
+    if call.command == "val" and word(value) not in OTHER_TASKS:
+        return {key: value}
+    raise InputError(f"there is no task {value}", ONLY_BOXES)
+
+
+def _mode(_key: str, value: Any, call: Call) -> dict[str, Any]:
+    if MODES.get(word(value)) != call.command:
+        raise InputError(f"mode={value} is not this command, which is {call.command}", "Drop it, or run the other.")
+    return {}
+
+
+def _model(key: str, value: Any, call: Call) -> dict[str, Any]:
+    name = checked(key, value, str)
+    suffix = Path(name).suffix.lower()
+    if call.command == "train" and suffix in (".yaml", ".yml", ".cfg"):
+        return {"cfg": name}
+    if call.command == "train" and _resumes(call):
+        return {}
+    is_bare_name = name.startswith("yolo") and not suffix and not os.path.exists(name)
+    return {"weights": f"{name}.pt" if is_bare_name else name}
+
+
+def _resumes(call: Call) -> bool:
+    return word(call.values.get("resume")) in ("true", "latest")
+
+
+def _names_weights(call: Call) -> bool:
+    return word(call.values.get("model")).endswith(".pt")
+
+
+def _resume(key: str, value: Any, call: Call) -> dict[str, Any]:
+    if word(value) == "false":
+        return {}
+    return {key: call.values["model"] if _resumes(call) and _names_weights(call) else value}
+
+
+def _pretrained(key: str, value: Any, call: Call) -> dict[str, Any]:
+    if word(value) not in TRUTH:
+        return {"weights": value}
+    if not _is_on(key, value) and _names_weights(call):
+        raise InputError(
+            f"pretrained=False, but model={call.values['model']} names weights",
+            "To train from scratch, give a yaml such as model=yolov8n.yaml.",
+        )
+    if _is_on(key, value) and not _names_weights(call) and not call.values.get("weights"):
+        call.notes.append("pretrained=True names no file, so training is from scratch. Give pretrained=FILE.pt.")
+    return {}
+
+
+def _batch(key: str, value: Any, call: Call) -> dict[str, Any]:
+    if 0 < checked(key, value, float) < 1:
+        call.notes.append(f"batch={value} is taken as -1, which fits the batch to memory by its own margin.")
+        return {key: -1}
+    return {key: value}
+
+
+def _freeze(key: str, value: Any, call: Call) -> dict[str, Any]:
+    if isinstance(value, list) and len(value) == 1:
+        call.notes.append(f"freeze=[{value[0]}] freezes that one layer, and freeze={value[0]} all before it.")
+        return {key: value * 2}  # one number alone would be a count
+    return {key: value}
+
+
+def _multi_scale(key: str, value: Any, call: Call) -> dict[str, Any]:
+    if word(value) in TRUTH:
+        return {key: value}
+    share = checked(key, value, float, 0, 1)
+    if share not in (0, 0.5):
+        call.notes.append(f"multi_scale={value} is taken as 0.5: sizes run from 0.5 to 1.5 times imgsz.")
+    return {key: share > 0}
+
+
+def _optimizer(key: str, value: Any, _call: Call) -> dict[str, Any]:
+    return {} if word(value) == "auto" else {key: value}
+
+
+def _lr0(key: str, value: Any, call: Call) -> dict[str, Any]:
+    if word(call.values.get("optimizer") or "auto") == "auto" and not call.values.get("hyp"):
+        call.notes.append(
+            f"lr0={value} is the rate of the recipe's optimizer, Muon, which usually wants about 0.003. "
+            "For a rate that was meant for SGD, add optimizer=SGD."
+        )
+    return {key: value}
+
+
+def _gain(key: str, value: Any, call: Call) -> dict[str, Any]:
+    call.notes.append("box, cls and dfl are the gains of anchor-free heads. For YOLOv5's head, use --set box=X cls=X.")
+    return {f"free_{key}": value}
+
+
+def _device(key: str, value: Any, _call: Call) -> dict[str, Any]:
+    return {key: ",".join(map(str, value)) if isinstance(value, list) else value}
+
+
+def _quantize(key: str, value: Any, call: Call) -> dict[str, Any]:
+    choices: dict[str, dict[str, Any]] = {"32": {}, "16": {"half": True}}
+    if call.command == "export":
+        choices["8"] = {"int8": True}
+    bits = word(value).removeprefix("fp").removeprefix("int")
+    if bits not in choices:
+        raise InputError(f"{key} cannot be {value!r}", f"Give one of {', '.join(choices)}. Export makes INT8 files.")
+    return choices[bits]
+
+
+def _format(key: str, value: Any, _call: Call) -> dict[str, Any]:
+    if word(value) not in ("onnx", "openvino"):
+        raise InputError(
+            f"{key}={value} is not a format that Boxwright writes",
+            "Give onnx or openvino. Other runtimes have tools that start from ONNX, such as TensorRT's trtexec.",
+        )
+    return {"include": value}
+
+
+def _nms_at_export(key: str, value: Any, call: Call) -> dict[str, Any]:
+    if not _is_on(key, value) and not call.values.keys() & {"end2end", "end_to_end"}:
+        call.notes.append("nms=False leaves NMS to you. For the branch of YOLO26 that needs none, add end2end=True.")
+    return {key: value}
+
+
+_SHORTENED = "is cut to a fifth of the run by the default recipes"
+
+ROWS = (
+    Row("task", COMMANDS, _task, "only `detect`; in val also what `--task` takes"),
+    Row("mode", COMMANDS, _mode, "chooses the command of `boxwright`; `predict` is detect"),
+    Row("model", COMMANDS, _model, "`--weights`; in train, a yaml is `--cfg`"),
+    Row("device", COMMANDS, _device, "also as a list. Without torchrun, several GPUs train by DataParallel"),
+    _no_effect("verbose", TRAIN + DETECT + EXPORT, "this command has one level of output", usual="true"),
+    _no_effect("channels_last", COMMANDS, "the memory format follows the device", usual="true"),
+    _only("save_dir", COMMANDS, ("none",), "Give project, name and exist_ok=True."),
+    # Training.
+    Row("pretrained", TRAIN, _pretrained, "a file is `--weights`. `True` and `False` must agree with `model`"),
+    Row("resume", TRAIN, _resume, "`True` goes on with the run of `model=.../last.pt`, or else with the newest"),
+    Row("batch", TRAIN, _batch, "a fraction is taken as -1, which fits memory"),
+    Row("freeze", TRAIN, _freeze, "a count, or a list of layers", in_peer_spelling_only=True),
+    Row("multi_scale", TRAIN, _multi_scale, "any share above 0 is taken as 0.5"),
+    Row("optimizer", TRAIN, _optimizer, "SGD, Adam, AdamW or Muon; `auto` is the recipe's"),
+    Row("lr0", TRAIN, _lr0, "always used, also with `optimizer=auto`, where it is Muon's rate"),
+    Row("box cls dfl", TRAIN, _gain, "the hyp keys `free_box`, `free_cls` and `free_dfl`"),
+    Row("nbs", TRAIN, lambda _key, value, _call: {"nominal_batch": value}, "the hyp key `nominal_batch`"),
+    _switch("cache", on="ram", off="off"),
+    _switch("amp", on="auto", off="off"),
+    _negate("val", TRAIN, "noval"),
+    _negate("plots", TRAIN + VAL, "noplots"),
+    _negate("save", TRAIN + DETECT, "nosave"),
+    _differs("time", TRAIN, "stops the run so that it can be resumed, and does not fit the schedule to those hours"),
+    _differs("classes", TRAIN + VAL, "leaves the other classes out, and numbers the rest anew in the order given"),
+    _differs("close_mosaic", TRAIN, _SHORTENED),
+    _differs("warmup_epochs", TRAIN, _SHORTENED),
+    _no_effect("augment", TRAIN, "hyp keys such as mosaic and fliplr decide how training augments"),
+    _only("cls_pw", TRAIN, _OFF[1:], "For rare classes use image_weights=True; YOLOv5's key is --set cls_pw=X."),
+    _only("cls_remap", TRAIN, ("true",), "Classes of the weights are always matched by name."),
+    _only("bgr cutmix", TRAIN, _OFF[1:], "Write it as the augment function of a --plugin."),
+    _only("distill_model", TRAIN, ("none",), "Fine-tune from the other model's weights instead."),
+    _only("profile", TRAIN, _OFF, "Export with data=DATA times each file."),
+    # Validation and detection.
+    _rename("split", VAL, "task"),
+    _no_effect("rect", VAL + DETECT, "images get the least padding, unless imgsz is a height and a width", "true"),
+    _no_effect("save", VAL, "the reports are always written", usual="true"),
+    _no_effect("batch", DETECT, "images are batched as they come"),
+    _no_effect("stream_buffer", DETECT, "no frame is ever dropped; see vid_stride", usual="true"),
+    _rename("show", DETECT, "view_img"),
+    _rename("line_width", DETECT, "line_thickness"),
+    _negate("show_labels", DETECT, "hide_labels"),
+    _negate("show_conf", DETECT, "hide_conf"),
+    _only("show_boxes boxes", DETECT, ("true",), "To draw nothing, give save=False."),
+    _only("save_frames", DETECT, _OFF, "Split the video into images first, such as with ffmpeg."),
+    _only("stream", DETECT, _OFF, "For results one by one, use models.load in Python."),
+    _only("embed", DETECT, ("none",), "Put forward hooks on models.load(weights).network."),
+    _only("agnostic_nms", VAL + EXPORT, _OFF, "Only detect has it."),
+    _only("int8", VAL + DETECT, _OFF, "Export with int8=True, and give that file as the model."),
+    _negate("nms", VAL + DETECT, "end_to_end"),
+    _rename("end2end", VAL + DETECT + EXPORT, "end_to_end"),
+    Row("quantize", VAL + DETECT + EXPORT, _quantize, "16 is `--half`; in export, 8 is `--int8`"),
+    # Export.
+    Row("format", EXPORT, _format, "`--include`: onnx or openvino"),
+    Row("nms", EXPORT, _nms_at_export, "`False` does not choose the branch without NMS", in_peer_spelling_only=True),
+    _rename("conf", EXPORT, "conf_thres"),
+    _rename("iou", EXPORT, "iou_thres"),
+    _only("optimize keras workspace", EXPORT, _OFF, "It belongs to a format that Boxwright does not write."),
+)
+
+# Keys that do nothing in Ultralytics' detection either, or only beside one that is refused.
+OF_OTHER_TASKS = {
+    "segmentation": ("overlap_mask", "mask_ratio", "retina_masks", "copy_paste_mode"),
+    "classification": ("dropout", "auto_augment", "erasing", "crop_fraction"),
+    "poses": ("pose", "kobj", "rle"),
+    "rotated boxes": ("angle",),
+    "depth": ("dlog", "dgrad", "dlam"),
+    "distillation": ("dis",),
+    "tracking": ("tracker",),
+}
+# Keys that mean the same as our option of that name, in the commands that have it.
+SHARED = (
+    *("data", "epochs", "patience", "imgsz", "save_period", "workers", "project", "name", "exist_ok", "seed"),
+    *("deterministic", "single_cls", "cos_lr", "fraction", "compile", "save_json", "max_det", "half", "source"),
+    *("vid_stride", "save_txt", "save_conf", "save_crop", "dynamic", "simplify", "opset"),
+)
+# YOLOv5 has these as flags, and the commands' RETIRED says what to do instead.
+_RETIRED = ("dnn", "visualize", "save_hybrid")
+
+
+def row_of(key: str, command: str) -> Row | None:
+    return next((row for row in ROWS if command in row.commands and key in row.names.split()), None)
+
+
+def other_task_of(key: str) -> str:
+    return next((task for task, names in OF_OTHER_TASKS.items() if key in names), "")
+
+
+def is_listed(key: str) -> bool:
+    """Whether this is one of Ultralytics' keys, for any command. Hyp keys that mean the same are not listed."""
+    return key in SHARED + _RETIRED or bool(other_task_of(key)) or any(row_of(key, command) for command in COMMANDS)
+
+
+def reference() -> str:
+    """The table in Markdown."""
+    lines = ["| Key | Commands | Here |", "|---|---|---|"]
+    for row in ROWS:
+        names = ", ".join(f"`{name}`" for name in row.names.split())
+        commands = "all" if row.commands == COMMANDS else ", ".join(row.commands)
+        lines.append(f"| {names} | {commands} | {row.meaning} |")
+    return "\n".join(lines)
