@@ -63,6 +63,7 @@ def write(name, content):
         ("train resume=True model=r/weights/last.pt", "train --resume r/weights/last.pt"),
         ("train --resume model=r/weights/last.pt", "train --resume r/weights/last.pt"),
         ("train resume=False name=None freeze=None cutmix=0 dnn=False show=False", "train"),
+        ("train backbone=x pretrained=False", "train --backbone x --backbone-weights none"),
         ("train box=5 cls=1 dfl=2 obj=3", "train --set free_box=5 free_cls=1 free_dfl=2 obj=3"),
         ("train --set lr0=0.01 box=0.1 epochs=3 mosaic=0", "train --set lr0=0.01 box=0.1 mosaic=0.0 --epochs 3"),
         ("train --imgsz 64 96 epochs=3 --exist_ok", "train --imgsz 64 96 --epochs 3 --exist-ok"),
@@ -115,12 +116,15 @@ def test_a_value_that_looks_like_a_key_or_a_list_stays_a_value(line, expected):
         ("train quad=True", "--quad is a YOLOv5 flag"),
         ("train model=a.pt weights=b.pt", "model and weights both set weights"),
         ("train model=a.pt pretrained=False", "from scratch, give a yaml"),
+        ("train --weights a.pt pretrained=False", "a.pt is given as weights"),
+        ("train model=yolov8n pretrained=False", "yolov8n is given as weights"),
         ("train --epochs 2 epochs=3", "given twice"),
         ("train imgsz=[1,2", "not closed"),
         ("predict lr0=0.1", "detect has no key 'lr0'"),
         ("predict visualize=True", "forward hooks"),
         ("predict show_boxes=False", "save=False"),
-        ("export save=False", "export has no key 'save'"),
+        ("export classes=0", "export has no key 'classes'"),
+        ("val seed=0", "val has no key 'seed'"),
         ("export format=engine", "format=engine .* trtexec"),
         ("segment train", "no task segment"),
         ("val task=pose", "no task pose"),
@@ -137,9 +141,9 @@ def test_what_we_do_not_have_is_refused_by_name(line, message):
 
 
 def test_differences_are_told_in_one_notice_and_only_to_those_who_use_the_spelling(capsys):
-    options("train time=2 batch=0.6 box=7 cls=1 erasing=0.1 lr0=0.01")
+    options("train time=2 batch=0.6 box=7 cls=1 erasing=0.1 lr0=0.01 show=False")
     output = capsys.readouterr().out
-    assert output.count("Note:") == 1 and len(output.splitlines()) == 5
+    assert output.count("Note:") == 1 and len(output.splitlines()) == 6 and "show=False has no effect" in output
     assert all(word in output for word in ("time stops", "batch=0.6", "anchor-free", "classification", "Muon"))
     options("train --time 2 --classes a")
     assert parse(TrainOptions, {"time": 2, "freeze": [3]})["freeze"] == (3,)

@@ -132,8 +132,13 @@ def _model(key: str, value: Any, call: Call) -> dict[str, Any]:
         return {"cfg": name}
     if call.command == "train" and _resumes(call):
         return {}
-    is_bare_name = name.startswith("yolo") and not suffix and not os.path.exists(name)
-    return {"weights": f"{name}.pt" if is_bare_name else name}
+    return {"weights": _with_suffix(name)}
+
+
+def _with_suffix(model: str) -> str:
+    """A published model may be named without its `.pt`."""
+    is_bare_name = model.startswith("yolo") and not Path(model).suffix and not os.path.exists(model)
+    return f"{model}.pt" if is_bare_name else model
 
 
 def _resumes(call: Call) -> bool:
@@ -141,7 +146,7 @@ def _resumes(call: Call) -> bool:
 
 
 def _names_weights(call: Call) -> bool:
-    return word(call.values.get("model")).endswith(".pt")
+    return _with_suffix(str(call.values.get("model"))).lower().endswith((".pt", ".weights"))
 
 
 def _resume(key: str, value: Any, call: Call) -> dict[str, Any]:
@@ -153,14 +158,17 @@ def _resume(key: str, value: Any, call: Call) -> dict[str, Any]:
 def _pretrained(key: str, value: Any, call: Call) -> dict[str, Any]:
     if word(value) not in TRUTH:
         return {"weights": value}
-    if not _is_on(key, value) and _names_weights(call):
+    weights = call.values["model"] if _names_weights(call) else call.values.get("weights")
+    if _is_on(key, value):
+        if not (weights or call.values.get("backbone") or _resumes(call)):
+            call.notes.append("pretrained=True names no file, so training is from scratch. Give pretrained=FILE.pt.")
+        return {}
+    if weights:
         raise InputError(
-            f"pretrained=False, but model={call.values['model']} names weights",
+            f"pretrained=False, but {weights} is given as weights",
             "To train from scratch, give a yaml such as model=yolov8n.yaml.",
         )
-    if _is_on(key, value) and not _names_weights(call) and not call.values.get("weights"):
-        call.notes.append("pretrained=True names no file, so training is from scratch. Give pretrained=FILE.pt.")
-    return {}
+    return {"backbone_weights": "none"} if call.values.get("backbone") else {}
 
 
 def _batch(key: str, value: Any, call: Call) -> dict[str, Any]:

@@ -63,7 +63,9 @@ class Translation:
             return {key: value}
         if task := keys.other_task_of(key):
             self.notes.append(f"{key} has no effect: it is for {task}.")
-        elif not keys.is_off(value) or _is_on_by_default(key):
+        elif keys.word(value) == "false":
+            self.notes.append(f"{key}=False has no effect: {self.command} has no such key.")
+        else:
             raise _refusal(self.kind, key)
         return {}
 
@@ -107,11 +109,6 @@ def retired_remedy(kind: type, key: str) -> str:
     """What to do instead of a flag of YOLOv5 that we do not have, if this is one."""
     retired: dict[str, str] = getattr(kind, "RETIRED", {})
     return retired.get(flag(key)) or retired.get(f"--{key}", "")
-
-
-def _is_on_by_default(key: str) -> bool:
-    """Whether False or 0 asks for something, in a command that does not take this key."""
-    return key in ("save", "plots", "show_labels", "show_conf", "show_boxes", "nms", "conf", "iou", "workers")
 
 
 def _refusal(kind: type, key: str) -> InputError:
