@@ -51,7 +51,7 @@ _UNLISTED_OUTPUTS = (
     ("predictions.csv", rb"source,frame,time,class,", ("predictions.csv", "labels/**/*.txt", *_PICTURES)),
 )
 _SIGNATURE_BYTES = 10_000_000
-_USERS_WORK = (".txt", ".pt")  # labels and weights stop being ours when somebody changes them
+_USERS_WORK = (".txt", "annotations.json", ".pt")  # labels and weights stop being ours when somebody changes them
 _FINGERPRINT_BYTES = 65_536
 _RUN_DEPTH = 2  # of the deepest file in a run's folder, which is reopened without `claim_folder` on a resume
 
@@ -77,13 +77,13 @@ class Ledger:
         """Whether the file is still one that we wrote."""
         if path.is_symlink() or not path.is_file():
             return False
-        fingerprint = _fingerprint(path, path.suffix)
+        fingerprint = _fingerprint(path, path.name)
         self._read_new_lines()
         return fingerprint in self._fingerprints.get(self._name(path), ())
 
     def add(self, path: Path, content: Path) -> None:
         name = self._name(path)
-        fingerprint = _fingerprint(content, path.suffix)
+        fingerprint = _fingerprint(content, path.name)
         if fingerprint not in self._fingerprints.get(name, ()):
             with self.path.open("a", encoding="ascii") as file:
                 # The first break ends a line that a crash cut off.
@@ -186,9 +186,9 @@ def _ledger_of(path: Path) -> Ledger | None:
     return None
 
 
-def _fingerprint(content: Path, suffix: str) -> str:
+def _fingerprint(content: Path, name: str) -> str:
     """Of a file's length and both its ends. A checkpoint ends with the checksums of all its parts."""
-    if suffix not in _USERS_WORK:
+    if not name.endswith(_USERS_WORK):
         return ""
     with content.open("rb") as file:
         ends = file.read(_FINGERPRINT_BYTES)
