@@ -1,21 +1,26 @@
-"""The model that Python programs call."""
+"""The model that Python programs call: from any source to results."""
 
 import dataclasses
-import os
-from collections.abc import Sequence
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from PIL import Image
-
 from boxwright.models.inference.loading import open_predictor
 from boxwright.models.inference.predictor import Predictor
-from boxwright.utils import images
-from boxwright.utils.boxes import Array
+from boxwright.models.inference.results import Classes, Result, chosen_classes
+from boxwright.models.inference.suppression import Suppression
+from boxwright.utils.boxes import Detections
 from boxwright.utils.errors import InputError
-from boxwright.utils.options.fields import parse
+from boxwright.utils.media.given import Given
+from boxwright.utils.media.pictures import Picture
+from boxwright.utils.media.reader import Frame
+from boxwright.utils.options.detection import DetectionOptions
+from boxwright.utils.options.fields import describe, parse
 from boxwright.utils.options.model import ModelOptions
+
+# The field of Suppression that each option sets.
+_SETTINGS = {"conf_thres": "confidence", "iou_thres": "iou", "max_det": "max_detections", "agnostic_nms": "agnostic"}
 
 
 def load(
@@ -29,9 +34,17 @@ def load(
     half: bool = False,
     plugin: str | Path = "",
 ) -> "Model":
-    """Open a weights file as a callable from images (paths, RGB arrays or PIL) to boxes, scores and class names."""
-    given = {"weights": path, "cfg": cfg, "device": device, "imgsz": imgsz, "half": half, "plugin": plugin}
-    given |= {"tile": tile, "end_to_end": end_to_end}
+    """Open a weights file or an exported model. The options are those of detect.py."""
+    given = {
+        "weights": path,
+        "cfg": cfg,
+        "device": device,
+        "imgsz": imgsz,
+        "tile": tile,
+        "end_to_end": end_to_end,
+        "half": half,
+        "plugin": plugin,
+    }
     return Model(open_predictor(ModelOptions(**parse(ModelOptions, given))))
 
 
@@ -44,32 +57,81 @@ class Model:
         vars(self)["_predictor"] = predictor
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):  # copy and pickle ask before there is a predictor
+        if name == "_predictor" or name.startswith("__"):  # copy and pickle ask before there is a predictor
             raise AttributeError(name)
         return getattr(self._predictor, name)
 
     def __setattr__(self, name: str, value: object) -> None:
         setattr(self._predictor, name, value)
 
-    def __call__(self, images: Any, conf: float | None = None, iou: float | None = None) -> Any:
-        """Detect objects in a path, an RGB array or a PIL image, or in each of a list of them."""
-        suppression = self._predictor.suppression
-        if conf is not None:
-            suppression = dataclasses.replace(suppression, confidence=conf)
-        if iou is not None:
-            suppression = dataclasses.replace(suppression, iou=iou)
-        if isinstance(images, list | tuple):
-            return [self._predictor.detect([_pixels(image)], suppression)[0] for image in images]
-        return self._predictor.detect([_pixels(images)], suppression)[0]
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        """The same as `predict`, whose source may also be called `images`."""
+        if "images" in options:
+            arguments = (options.pop("images"), *arguments)
+        return self.predict(*arguments, **options)
 
+    def predict(
+        self,
+        source: object,
+        conf: float | None = None,
+        iou: float | None = None,
+        *,
+        classes: Classes | None = None,
+        max_det: int | None = None,
+        agnostic_nms: bool | None = None,
+        vid_stride: int = 1,
+        stream: bool = False,
+        **unknown: object,
+    ) -> Any:
+        """Detect objects in an RGB array, a PIL image, whatever --source takes, or a list of them.
 
-def _pixels(image: str | os.PathLike[str] | Array | Image.Image) -> Array:
-    if isinstance(image, Image.Image):
-        return images.from_pil(image)
-    if not isinstance(image, np.ndarray):
-        return images.read(os.fspath(image))
-    if not image.size or image.ndim not in (2, 3) or image.shape[2:] not in ((), (1,), (3,), (4,)):
-        raise InputError(
-            f"an array of shape {image.shape} is no image", "Give (height, width, 3) RGB, or a list of such."
+        One image gives a Result, and anything else a list of them. With `stream`, any source gives a generator.
+        """
+        for key in unknown:
+            raise _refusal(key)
+        options = {"conf": conf, "iou": iou, "max_det": max_det, "agnostic_nms": agnostic_nms, "vid_stride": vid_stride}
+        chosen = parse(DetectionOptions, {key: value for key, value in options.items() if value is not None})
+        changes = {field: chosen[name] for name, field in _SETTINGS.items() if name in chosen}
+        if classes is not None:
+            changes["classes"] = chosen_classes(classes, self._predictor.names)
+        suppression = dataclasses.replace(self._predictor.suppression, **changes)
+
+        given = Given(source, chosen.get("vid_stride", 1), may_be_endless=stream)
+        results = self._results(given.batches(), suppression)
+        if stream:
+            return results
+        collected = list(results)
+        return collected[0] if given.is_one_image else collected
+
+    def _results(self, batches: Generator[list[Frame], None, None], suppression: Suppression) -> Iterator[Result]:
+        with closing(batches):  # at once, even if a traceback keeps this frame alive
+            for frames in batches:
+                detections = self._predictor.detect([frame.image for frame in frames], suppression)
+                yield from map(self._result, frames, detections)
+
+    def _result(self, frame: Frame, found: Detections) -> Result:
+        file = frame.source.location if frame.source.kind == "image" else ""
+        return Result(
+            found.boxes,
+            found.scores,
+            found.classes,
+            found.names,
+            source=frame.source.title,
+            frame=frame.number or None,
+            time=frame.seconds if frame.number else None,
+            size=frame.size,
+            class_names=self._predictor.names,
+            _picture=Picture(frame.image, file),
         )
-    return images.as_rgb(image)
+
+
+def _refusal(key: str) -> InputError:
+    """Other libraries take every option in the call."""
+    cause = f"a model's call has no option '{key}'"
+    if key in describe(ModelOptions):
+        return InputError(cause, "Give it to models.load.")
+    return InputError(
+        cause,
+        "It takes conf, iou, classes, max_det, agnostic_nms, vid_stride and stream, and prints nothing. "
+        "To write files, use result.save or detect.run.",
+    )

@@ -3,7 +3,7 @@
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
@@ -17,6 +17,7 @@ from boxwright.utils.media.sources import Source
 from boxwright.utils.system import console
 
 BATCH_SIZE = 8
+BATCH_BYTES = 100_000_000  # of pixels, at which a batch of large images is full
 RECONNECT_DELAYS = (0.5, 1, 2, 4)  # seconds
 SILENT_SECONDS = 3  # that a source may take before the wait is announced
 GIVE_UP_SECONDS = 60
@@ -47,11 +48,27 @@ class Frame:
         return f"{self.source.title} frame {self.number}" if self.number else self.source.title
 
 
+def fill_a_batch(frames: Collection[Frame]) -> bool:
+    """Reading, the model and writing each hold one batch, so this bounds the memory."""
+    return len(frames) >= BATCH_SIZE or sum(frame.image.nbytes for frame in frames) >= BATCH_BYTES
+
+
 @dataclass(frozen=True)
 class _End:
     """The last thing that a thread sends."""
 
     error: Exception | None = None
+
+
+class _FrameQueue(queue.Queue[Frame | _End]):
+    """It is full when it holds a batch."""
+
+    def __init__(self) -> None:
+        super().__init__(BATCH_SIZE)
+
+    def _qsize(self) -> int:
+        frames = [item for item in self.queue if isinstance(item, Frame)]
+        return self.maxsize if fill_a_batch(frames) else len(self.queue)
 
 
 class Reader:
@@ -61,7 +78,7 @@ class Reader:
         files = [source for source in sources if source.kind != "stream"]
         streams = [source for source in sources if source.kind == "stream"]
         self._has_streams = bool(streams)
-        self._queue: queue.Queue[Frame | _End] = queue.Queue(BATCH_SIZE)
+        self._queue = _FrameQueue()
         self._closed = threading.Event()
         groups = [files] + [[stream] for stream in streams]
         self._threads = [_ReadingThread(group, stride, self._queue, self._closed) for group in groups]
@@ -96,7 +113,7 @@ class Reader:
             all_ended = len(ends) == len(self._threads)
             is_slow = any(thread.seconds_waited > SILENT_SECONDS for thread in self._threads)
             has_caught_up = (self._has_streams or is_slow) and self._queue.empty()
-            if frames and (len(frames) == BATCH_SIZE or all_ended or has_caught_up):
+            if frames and (fill_a_batch(frames) or all_ended or has_caught_up):
                 yield frames
                 frames = []
         for end in ends:
@@ -107,9 +124,7 @@ class Reader:
 class _ReadingThread(threading.Thread):
     """Puts the frames of some sources into the queue, until they end or `closed` is set."""
 
-    def __init__(
-        self, sources: Sequence[Source], stride: int, frames: queue.Queue[Frame | _End], closed: threading.Event
-    ) -> None:
+    def __init__(self, sources: Sequence[Source], stride: int, frames: _FrameQueue, closed: threading.Event) -> None:
         super().__init__(daemon=True)
         self._sources = sources
         self._stride = stride
@@ -133,7 +148,7 @@ class _ReadingThread(threading.Thread):
             self._announced = source
             console.notice(f"waiting for {source.title}, for at most {GIVE_UP_SECONDS} s.")
         elif self.seconds_waited > GIVE_UP_SECONDS:
-            raise Failure(f"{source.title}: nothing came from it for {GIVE_UP_SECONDS} s. What came before is saved.")
+            raise Failure(f"{source.title}: nothing came from it for {GIVE_UP_SECONDS} s. What came before is kept.")
 
     def run(self) -> None:
         try:
@@ -214,5 +229,5 @@ class _ReadingThread(threading.Thread):
             capture.release()
         raise Failure(
             f"{source.title}: the stream dropped, and {len(RECONNECT_DELAYS)} attempts to reconnect failed. "
-            "What came before is saved."
+            "What came before is kept."
         )

@@ -42,6 +42,18 @@ class Source:
         """Whether it is one image, in a file or at an address."""
         return _is_still(self.title)
 
+    @property
+    def is_live(self) -> bool:
+        """Whether it is a camera, as far as its address tells."""
+        return self.kind == "stream" and not self.is_still and paths.suffix(self.title) not in VIDEO_SUFFIXES
+
+
+def names_one_image_file(written: str) -> bool:
+    """Whether this is a file that can only be meant as an image, whatever its suffix."""
+    path = os.path.expanduser(written)
+    is_file = os.path.exists(path) and not os.path.isdir(path)
+    return is_file and paths.suffix(path) not in (*VIDEO_SUFFIXES, *_LIST_SUFFIXES)
+
 
 def find_sources(source: str, skip: Path) -> list[Source]:
     """Every source, once. `skip` is where results go, which a search of a folder above it leaves out."""

@@ -1,0 +1,93 @@
+"""What a Python program gives a model, as batches of frames."""
+
+import os
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from torch import Tensor
+
+from boxwright.utils import images
+from boxwright.utils.boxes import Array
+from boxwright.utils.errors import InputError
+from boxwright.utils.media.pictures import as_pixels
+from boxwright.utils.media.reader import Frame, Reader, fill_a_batch
+from boxwright.utils.media.sources import Source, find_sources, names_one_image_file
+
+_Image = Array | Image.Image | Path
+_Item = _Image | list[Source]  # one image, or what a Reader has to read
+
+_RESULTS = Path("runs/detect")  # which a search of a folder leaves out, as that of detect.py does by default
+
+
+class Given:
+    """One source, or several that are read in turn.
+
+    An image that is named by itself always gives a frame or an error, so that a list's results keep their places.
+    One in a folder is skipped with a warning if it cannot be read.
+    """
+
+    def __init__(self, source: object, stride: int, may_be_endless: bool) -> None:
+        self._stride = stride
+        self._may_be_endless = may_be_endless
+        self._is_at_hand = isinstance(source, Sequence)  # a generator may wait for a camera, and reuse its array
+        self._items: Iterable[_Item]
+        if isinstance(source, Iterable) and not isinstance(source, str | bytes | np.ndarray | Tensor | Mapping):
+            self._items = map(self._item, source)
+            self.is_one_image = False
+        else:
+            item = self._item(source)
+            self._items = [item]
+            self.is_one_image = not isinstance(item, list) or (item[0].location == source and item[0].is_still)
+
+    def batches(self) -> Generator[list[Frame], None, None]:
+        """Closing the generator ends the threads that read."""
+        frames: list[Frame] = []
+        for item in self._items:
+            if isinstance(item, list):
+                if frames:
+                    yield frames
+                    frames = []
+                yield from self._read(item)
+                continue
+            frames.append(_frame(item))
+            if fill_a_batch(frames) or not self._is_at_hand:
+                yield frames
+                frames = []
+        if frames:
+            yield frames
+
+    def _item(self, source: object) -> _Item:
+        if isinstance(source, np.ndarray | Image.Image):
+            return source
+        if not isinstance(source, str | bytes | os.PathLike) and type(source) is not int:
+            raise InputError(
+                f"a {type(source).__name__} is no source",
+                "Give a path, an address, a webcam's number, an RGB array, a PIL image, or a list of them.",
+            )
+        written = str(source) if isinstance(source, int) else os.fsdecode(source)
+        if not written:
+            raise InputError("the source is empty", "Name an image, a video, a folder or a stream.")
+        if not isinstance(source, int) and names_one_image_file(written):
+            return Path(written).expanduser()
+        sources = find_sources(written, _RESULTS)
+        for found in sources:
+            if found.is_live and not self._may_be_endless:
+                raise InputError("a camera never ends", "Add stream=True, and loop over the results.", found.title)
+        return sources
+
+    def _read(self, sources: list[Source]) -> Iterator[list[Frame]]:
+        is_empty = True
+        with Reader(sources, self._stride) as reader:
+            for frames in reader.batches(should_stop=lambda: False):
+                is_empty = False
+                yield frames
+        if is_empty:
+            raise InputError("nothing in it could be read", "Check the files that are named above.", sources[0].title)
+
+
+def _frame(image: _Image) -> Frame:
+    if isinstance(image, Path):
+        return Frame(Source("image", str(image), image.stem, image.name), images.read(image))
+    return Frame(Source("image", "", "", ""), as_pixels(image))
