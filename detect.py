@@ -1,7 +1,6 @@
 """Find objects in images, videos and streams: source, then predictor, then outputs."""
 
 import time
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,27 +8,17 @@ from boxwright.models.inference import loading
 from boxwright.models.inference.predictor import Predictor
 from boxwright.models.inference.suppression import Suppression
 from boxwright.utils.data.sources.spec import load_names
-from boxwright.utils.errors import InputError, suggest
-from boxwright.utils.media import window
+from boxwright.utils.errors import InputError
+from boxwright.utils.media import annotations, window
 from boxwright.utils.media.outputs import Outputs, OutputSettings
 from boxwright.utils.media.reader import Reader
-from boxwright.utils.media.sources import find_sources
+from boxwright.utils.media.sources import Source, find_sources
 from boxwright.utils.options import cli
 from boxwright.utils.options.detect import DetectOptions
+from boxwright.utils.options.detection import class_numbers
 from boxwright.utils.options.fields import parse
 from boxwright.utils.system import console, files, hardware, processes
 from boxwright.utils.system.processes import Stop
-
-
-def class_numbers(words: Sequence[str], names: Sequence[str]) -> tuple[int, ...]:
-    """The classes that --classes means."""
-    numbers = {name: number for number, name in enumerate(names)}
-    numbers |= {str(number): number for number in range(len(names))}
-    for word in words:
-        if word not in numbers:
-            remedy = f"Its numbers run from 0 to {len(names) - 1}." if word.isdecimal() else suggest(word, names)
-            raise InputError(f"--classes {word}: the model has no such class", remedy)
-    return tuple(numbers[word] for word in words)
 
 
 def open_predictor(config: DetectOptions) -> Predictor:
@@ -53,12 +42,13 @@ def open_predictor(config: DetectOptions) -> Predictor:
     return predictor
 
 
-def output_settings(config: DetectOptions) -> OutputSettings:
+def output_settings(config: DetectOptions, sources: list[Source]) -> OutputSettings:
     return OutputSettings(
         pictures=not config.nosave,
         labels=config.save_txt,
         crops=config.save_crop,
         csv=config.save_csv,
+        annotated=annotations.labelled_images(sources, config.source) if config.save_json else None,
         window=config.view_img,
         label_confidences=config.save_conf,
         label_corners=config.save_format == 1,
@@ -85,6 +75,7 @@ def run(**options: Any) -> Path:
     """Detect. The options are the flags' names. Returns the folder of the outputs."""
     config = DetectOptions(**parse(DetectOptions, options))
     sources = find_sources(config.source, skip=Path(config.project))
+    settings = output_settings(config, sources)
     if config.view_img:
         window.require_display()
     stop = Stop()
@@ -93,7 +84,7 @@ def run(**options: Any) -> Path:
     with hardware.configured(hardware.select_device(config.device), hardware.cpu_count()):
         predictor = open_predictor(config)
         folder = files.output_folder(config.project, config.name, config.exist_ok, writes=())  # Outputs checks
-        outputs = Outputs(folder, output_settings(config), sources, predictor.names)
+        outputs = Outputs(folder, settings, sources, predictor.names)
         detect_all(predictor, Reader(sources, config.vid_stride), outputs, stop)
 
     if stop.reason():

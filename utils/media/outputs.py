@@ -12,10 +12,10 @@ from pathlib import Path
 from boxwright.utils import images
 from boxwright.utils.boxes import Array, Detections
 from boxwright.utils.errors import InputError
-from boxwright.utils.media import window
+from boxwright.utils.media import annotations, window
 from boxwright.utils.media.label_folder import require_no_dataset
 from boxwright.utils.media.names import safe_names, without_number
-from boxwright.utils.media.reader import BATCH_SIZE, Frame
+from boxwright.utils.media.reader import Frame, fill_a_batch
 from boxwright.utils.media.sources import Source
 from boxwright.utils.media.video import VideoFile
 from boxwright.utils.report import drawing, tables
@@ -32,6 +32,7 @@ class OutputSettings:
     labels: bool
     crops: bool
     csv: bool
+    annotated: annotations.LabelledImages | None  # what annotations.json is to list
     window: bool
     label_confidences: bool
     label_corners: bool  # in place of centre and size
@@ -54,8 +55,9 @@ class Outputs:
         self._stems = {source.stem for source in sources}
         self._video_stems = {source.stem for source in sources if not source.is_still}
         self._csv: tables.Rows | None = None
+        self._annotations: annotations.Annotations | None = None
         self._videos: dict[Source, VideoFile] = {}
-        self._pending: deque[Future[None]] = deque()
+        self._pending: deque[tuple[Frame, Future[None]]] = deque()
         self._stack = ExitStack()
 
     def __enter__(self) -> "Outputs":
@@ -69,6 +71,9 @@ class Outputs:
             tables.write_class_names(self.folder / "labels", self.names)
         if self.settings.csv:
             self._csv = self._stack.enter_context(tables.open_csv(self._csv_path, _CSV_HEADER, required=True))
+        if self.settings.annotated:
+            opened = annotations.open_annotations(self.folder / annotations.NAME, self.settings.annotated, self.names)
+            self._annotations = self._stack.enter_context(opened)
         self._stack.callback(self._close_videos)
         self._writer = self._stack.enter_context(ThreadPoolExecutor(1))
         return self
@@ -78,7 +83,7 @@ class Outputs:
         self._stack.close()
         if self.settings.window:
             window.close_all()
-        for future in self._pending:
+        for _frame, future in self._pending:
             future.result()
 
     def add(self, frame: Frame, found: Detections) -> None:
@@ -90,9 +95,15 @@ class Outputs:
             title = frame.source.stem if frame.number else "Boxwright"
             if window.show(title, self._draw(frame, found)):
                 self.closed = True
-        self._pending.append(self._writer.submit(self._write, frame, found))
-        while len(self._pending) > BATCH_SIZE:
-            self._pending.popleft().result()
+        self._pending.append((frame, self._writer.submit(self._write, frame, found)))
+        while self._is_behind():
+            _, future = self._pending.popleft()
+            future.result()
+
+    def _is_behind(self) -> bool:
+        """Whether more than a batch is yet to be written."""
+        *earlier, _newest = [frame for frame, _ in self._pending]
+        return fill_a_batch(earlier)
 
     def _draw(self, frame: Frame, found: Detections) -> Array:
         return drawing.draw(
@@ -110,6 +121,8 @@ class Outputs:
             tables.write_labels(path, found, frame.size, settings.label_confidences, settings.label_corners)
         if self._csv:
             self._write_rows(self._csv, frame, found)
+        if self._annotations:
+            self._annotations.add(frame, found)
         if settings.crops:
             self._write_crops(frame, found)
         if settings.pictures:
@@ -170,6 +183,8 @@ class Outputs:
             ownership.require_ours(self._picture_path(source) for source in self.sources)
         if self.settings.csv:
             ownership.require_ours([self._csv_path])
+        if self.settings.annotated:
+            ownership.require_ours([self.folder / annotations.NAME])
         ownership.require_ours(earlier)
 
     def _refuse_sources_inside(self) -> None:

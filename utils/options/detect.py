@@ -4,28 +4,21 @@ from dataclasses import dataclass
 from typing import Literal
 
 from boxwright.utils.errors import InputError
-from boxwright.utils.options.common import SHARE
+from boxwright.utils.options.detection import DetectionOptions
 from boxwright.utils.options.fields import option
 from boxwright.utils.options.model import PredictOptions
 
 
 @dataclass(frozen=True)
-class DetectOptions(PredictOptions):
+class DetectOptions(DetectionOptions, PredictOptions):
     """Find objects in images, videos and streams."""
 
     source: str = option("", "an image, video, folder, glob, list file, webcam number or stream address", "Source")
-    vid_stride: int = option(1, "use every Nth frame of a video", "Source", low=1)
     data: str = option("", "a dataset or .names file whose class names replace the model's", "Source")
-    conf_thres: float = option(0.25, "lowest confidence kept", "Prediction", aliases=("conf",), **SHARE)
-    iou_thres: float = option(0.45, "IoU above which NMS drops a box", "Prediction", aliases=("iou",), **SHARE)
-    max_det: int | None = option(
-        None, "most detections an image: 1,000, or as many in each tile", "Prediction", low=1, high=30000
-    )
-    classes: tuple[str, ...] = option((), "keep only these classes, by number or name", "Prediction")
-    agnostic_nms: bool = option(False, "let boxes of different classes suppress each other", "Prediction")
     view_img: bool = option(False, "show the results in a window; q stops", "Output")
     save_format: Literal[0, 1] = option(0, "rows of --save-txt hold centre and size (0) or corners (1)", "Output")
     save_csv: bool = option(False, "write all detections to predictions.csv", "Output")
+    save_json: bool = option(False, "write annotations.json, a COCO dataset for labelling tools and --data", "Output")
     save_crop: bool = option(False, "write each detection as an image under crops/", "Output")
     nosave: bool = option(False, "write no drawn images or videos", "Output")
     line_thickness: int | None = option(
