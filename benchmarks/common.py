@@ -13,6 +13,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 SHARED = ROOT.parent / "shared"
+DATASETS = ["bccd", "aquarium", "thermal", "particles"]  # of SHARED, each of another kind
 sys.path[:0] = [str(ROOT), str(ROOT / "tests")]
 # Containers often set this. A checkout would then be compiled at every start, and an installed package never.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)

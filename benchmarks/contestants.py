@@ -20,7 +20,6 @@ from boxwright.utils.data.dataset import load_dataset
 from boxwright.utils.system import console, hardware
 
 PROBES = Path(__file__).with_name("probes.py")
-SPLITS = ("train", "val", "test")
 
 
 def write_dataset(root, splits, names):
@@ -50,8 +49,8 @@ def write_dataset(root, splits, names):
 def shared_dataset(name, root):
     if not (root / "data.yaml").exists():
         with console.muted():
-            dataset = load_dataset(str(common.SHARED / "data" / name), SPLITS)
-        write_dataset(root, {split: dataset.splits[split] for split in SPLITS}, dataset.names)
+            dataset = load_dataset(str(common.SHARED / "data" / name), ["train", "val"], also=["test"])
+        write_dataset(root, dataset.splits, dataset.names)
     return root / "data.yaml"
 
 
