@@ -149,6 +149,16 @@ def test_an_epoch_has_every_image_and_no_batch_is_its_own_partner(tiny):
         assert not {sample[0] for sample in batch} & {image for sample in batch for image in sample[1:]}
 
 
+def test_each_epoch_and_seed_has_its_own_order_and_augmentation(tiny):
+    def drawn(epoch, seed):
+        batches = maker(tiny["data"])
+        batches.sampler.seed = seed
+        return batches.sampler.order(Epoch(epoch)).tobytes(), batches[Epoch(epoch), 0].colour_factors.tobytes()
+
+    orders, colours = zip(drawn(0, 0), drawn(1, 0), drawn(0, 1), strict=True)
+    assert len(set(orders)) == len(set(colours)) == 3
+
+
 def test_class_weights_decide_which_images_are_drawn(tiny):
     sampler = maker(tiny["data"]).sampler
     drawn = sampler.order(Epoch(1, class_weights=class_weights([10, 10, 10], np.array([1, 1, 0.2]))))

@@ -39,7 +39,8 @@ def test_every_import_of_our_own_starts_with_the_package():
 
 
 def test_every_subpackage_is_listed():
-    listed = set(re.findall(r'(?m)^ +"boxwright\.([\w.]+)",', (ROOT / "pyproject.toml").read_text()))
+    packages = re.search(r"(?ms)^packages = \[(.*?)\]", (ROOT / "pyproject.toml").read_text())[1]
+    listed = set(re.findall(r'"boxwright\.([\w.]+)"', packages))
     assert listed == {".".join(path.relative_to(ROOT).parts[:-1]) for path in SOURCES} - {""} | {"data", "hyps"}
 
 

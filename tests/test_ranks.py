@@ -133,6 +133,12 @@ def test_a_torchrun_restart_goes_on_by_itself(tiny, on_two):
     assert_same_run(RUN, on_two)
 
 
+def test_a_signal_to_one_rank_stops_all_at_the_same_step(tiny):
+    process = start("faults.py", torchrun(2), fault(kind="send_signal", name="SIGUSR1", rank=1, at=1), **tiny)
+    assert finish(process, None).count("stopped by SIGUSR1") == 1
+    assert status_of(RUN)["state"] == "interrupted" and last(RUN)["training"]["state"]["progress"]["steps"] == 2
+
+
 def test_the_slurm_scripts_signal_reaches_the_ranks_through_torchrun(tiny, on_two):
     process = start(
         "faults.py",

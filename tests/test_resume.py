@@ -287,6 +287,18 @@ def test_a_later_format_is_refused(uninterrupted):
         models.load("later.pt")
 
 
+def test_a_checkpoint_that_would_run_code_is_refused(uninterrupted):
+    class Code:
+        def __reduce__(self):
+            return os.mkdir, ("ran",)
+
+    shutil.copytree(uninterrupted, RUN)
+    torch.save(last(RUN) | {"note": Code()}, RUN / "weights" / "last.pt")
+    with pytest.raises(InputError, match="not a whole Boxwright checkpoint"):
+        train.run(resume=True)
+    assert not Path("ran").exists()
+
+
 def test_a_stop_during_the_final_report_keeps_the_average(uninterrupted):
     shutil.copytree(uninterrupted, RUN)
     best = checkpoint.load(RUN / "weights" / "best.pt")

@@ -120,7 +120,9 @@ def test_the_host_reads_the_device_once_a_step_and_the_work_does_not_grow_with_t
     (step, model), counts = make_step(cfg=cfg, optimizer=optimizer), []
     for boxes in (1, 20):
         batch = make_batch(boxes=boxes)
-        with Census([*model.parameters(), *model.buffers(), step._vector, batch.images]) as census:
+        with Census(
+            [*model.parameters(), *model.buffers(), step.optimizer.gradient, step._vector, batch.images]
+        ) as census:
             assert step([batch], RATES, 0).applied
         assert census.reads == ["tolist"]
         counts.append(census.operators)
