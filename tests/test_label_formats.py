@@ -174,5 +174,5 @@ def test_no_labelled_image_becomes_a_background():
     put_image("set/train/runs/exp/x.jpg")
     assert content(load("set")) == EXPECTED and load("set").names == ("dog", "cat")
     Path("set/train/c.xml").unlink()
-    put("set/train/c.json", '{"shapes": []}')
-    assert "LabelMe" in refusal()
+    put("set/train/c.json", '[{"image": "c.jpg", "annotations": []}]')
+    assert "CreateML" in refusal()

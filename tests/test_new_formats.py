@@ -47,14 +47,14 @@ def test_a_file_for_the_whole_dataset_is_train(box_list):
 @pytest.mark.parametrize("suffix", [".json", ".txt", ".shapes"])
 def test_a_file_for_each_image_may_share_its_suffix_with_another_format(suffix, monkeypatch):
     def read(record, declared):
-        return [Box(*shape) for shape in json.loads(Path(record.entry.label).read_text())["shapes"]]
+        return [Box(*shape) for shape in json.loads(Path(record.entry.label).read_text())["things"]]
 
-    shapes = PerImageFormat("Shapes", suffix, read, signature=rb'"shapes"')
+    shapes = PerImageFormat("Shapes", suffix, read, signature=rb'"things"')
     monkeypatch.setattr(table, "FORMATS", [*table.FORMATS, shapes])
     for split, images in EXPECTED.items():
         for stem, boxes in images.items():
             put_image(f"set/{split}/{stem}.jpg")
-            put(f"set/{split}/{stem}{suffix}", json.dumps({"shapes": boxes}))
+            put(f"set/{split}/{stem}{suffix}", json.dumps({"things": boxes}))
     dataset = load("set")
     assert content(dataset) == EXPECTED and dataset.origin("train").startswith("Shapes labels")
     assert content(load(layouts.yolo("yolo"))) == content(load(layouts.coco("coco"))) == EXPECTED

@@ -1,19 +1,21 @@
 """A whole dataset: its splits, indexed and checked, under one list of class names."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from boxwright.utils.data import cache
-from boxwright.utils.data.sources import class_names, drawn, refusals
+from boxwright.utils.data.sources import class_choice, class_names, drawn, refusals
 from boxwright.utils.data.sources.formats import table
 from boxwright.utils.data.sources.index import Index, load_index
 from boxwright.utils.data.sources.record import BAD_LABEL, FINDINGS, UNUSABLE, WARNINGS, check_class_count
 from boxwright.utils.data.sources.spec import DatasetSpec, load_spec
-from boxwright.utils.data.split import Split
+from boxwright.utils.data.sources.split_words import split_in
+from boxwright.utils.data.split import DROPPED, Split
 from boxwright.utils.errors import InputError, blame
 from boxwright.utils.system import console
 
@@ -44,6 +46,7 @@ class Dataset:
     spec: DatasetSpec
     names: tuple[str, ...]
     splits: dict[str, Split]
+    new_names: dict[str, str] = field(default_factory=dict)  # of each class of the labels that is kept
 
     @property
     def indexes(self) -> dict[str, Index]:
@@ -55,7 +58,15 @@ class Dataset:
 
     def category_ids(self, split: str) -> dict[str, Any]:
         """The id of each class in COCO results: the dataset's own where it has them, else the class's number."""
-        return {name: number for number, name in enumerate(self.names)} | self.splits[split].index.categories
+        categories = self.splits[split].index.categories
+        ids = {name: number for number, name in enumerate(self.names)}
+        if len(self.names) == 1 and self.names[0] not in self.new_names.values():  # --single-cls
+            return ids | categories
+        for name, new_name in reversed(self.new_names.items()):
+            keeps_own_id = name != new_name and new_name in categories and self.new_names.get(new_name) == new_name
+            if name in categories and not keeps_own_id:  # merged classes take the id of the first
+                ids[new_name] = categories[name]
+        return ids
 
     def origin(self, split: str) -> str:
         """The format and the place that a split is read from."""
@@ -74,6 +85,26 @@ class Dataset:
                     refusals.refuse_many_unusable(split, index)
                 if not len(index) or (split == "train" and not len(index.boxes)):
                     raise refusals.nothing_found(split, index, self._sources(split), self.spec.roots[0])
+            if "train" in needed and not self.splits["train"].indexed_box_count:
+                raise InputError(f"train has no box of {console.listing(self.new_names)}", "Choose other classes.")
+
+    def finding_lines(self, splits: Sequence[str]) -> Iterator[tuple[str, str]]:
+        """Each kind of finding, and a line with its count and first case. Images that are left out are all named."""
+        indexes = [self.splits[split].index for split in splits if split in self.splits]
+        indexes = list({index.file: index for index in indexes}.values())
+        for kind, meaning in FINDINGS.items():
+            affected = [index for index in indexes if kind in index.finding_counts]
+            if not affected:
+                continue
+            count = sum(index.finding_counts[kind] for index in affected)
+            line = f"{meaning}: {count:,}"
+            if kind == UNUSABLE:
+                findings = refusals.list_findings(affected, kind, _MOST_UNUSABLE_LISTED)
+                line += "".join(f"\n  {finding}" for finding in findings)
+            elif kind != BAD_LABEL:  # those are listed when the dataset is refused
+                first = affected[0].first_findings[kind]
+                line += f" (first: {first})" if count > 1 else f" ({first})"
+            yield kind, line
 
     def _sources(self, split: str) -> tuple[Path, ...]:
         """A split that the dataset lacks is taken from one that it has."""
@@ -96,12 +127,15 @@ def load_dataset(
     With `is_new`, no model was trained on this data, so a folder that has no splits is val as a whole.
     """
     spec = load_spec(data, needed)
+    if classes:
+        spec = dataclasses.replace(spec, classes=tuple(classes))
     sources = _assign_sources(spec, needed, is_new)
     holds_out_val = "val" not in sources and "train" in sources
     wanted = {*needed, *also}
     if holds_out_val:
         wanted.add("train")
-    if spec.names is None:  # the labels of all splits then decide the class numbers, whatever the command
+    # Unless all classes are declared, the labels of all splits decide their numbers, whatever the command.
+    if spec.names is None or any(chosen.partition("=")[0] not in spec.names for chosen in spec.classes):
         wanted.update(sources)
     indexes = {
         split: load_index(split, sources[split], spec.roots, spec.declared, trust_index)
@@ -114,15 +148,21 @@ def load_dataset(
         label_folders = [folder for index in indexes.values() for folder in index.numbered_label_folders]
         class_names.check_numbering(label_folders, spec.names, spec.file, spec.roots)
 
-    names = spec.names or _names_in_labels(list(indexes.values()), spec.file)
-    class_numbers = {name: 0 if single_class else number for number, name in enumerate(names)}
-    splits = {split: _whole_split(split, index, class_numbers) for split, index in indexes.items()}
+    new_names = _chosen_classes(spec, list(indexes.values()))
+    names = tuple(dict.fromkeys(new_names.values()))
+    numbers = {name: 0 if single_class else number for number, name in enumerate(names)}
+    class_numbers = {name: numbers[new_name] for name, new_name in new_names.items()}
+    splits = {split: _whole_split(split, index, class_numbers, new_names) for split, index in indexes.items()}
     if holds_out_val:
         splits = _held_out(splits.pop("train")) | splits
     if single_class and len(names) != 1:
         names = (SINGLE_CLASS,)
-    dataset = Dataset(spec, names, splits)
-    _tell_findings(dataset, [*needed, *also])
+    dataset = Dataset(spec, names, splits, new_names)
+    for kind, line in dataset.finding_lines([*needed, *also]):
+        if kind in WARNINGS:
+            console.warn(line)
+        else:
+            console.notice(line)
     return dataset
 
 
@@ -132,7 +172,7 @@ def _assign_sources(spec: DatasetSpec, needed: Sequence[str], is_new: bool) -> d
     if "train" in needed and "train" not in sources and "val" in sources and spec.is_discovered:
         console.notice("the folder has a val split only, which is used for training.")
         sources["train"] = sources.pop("val")
-    if is_new and sources == {"train": spec.roots[:1]} and spec.is_discovered:
+    if is_new and spec.is_discovered and list(sources) == ["train"] and _is_whole(sources["train"][0], spec):
         sources = {needed[0]: sources["train"]}
     for split in needed:
         can_be_held_out = split == "val" and "train" in sources
@@ -142,6 +182,13 @@ def _assign_sources(spec: DatasetSpec, needed: Sequence[str], is_new: bool) -> d
                 f"it has no {split} split", f"Put '{split}:' and its images' path into {where}.", spec.file
             )
     return sources
+
+
+def _is_whole(source: Path, spec: DatasetSpec) -> bool:
+    """Whether a source is the dataset itself, or a label file that is named for no split."""
+    if source in (spec.roots[0], spec.file):
+        return True
+    return table.recognise(source) is not None and not split_in(source.relative_to(spec.roots[0]))
 
 
 def _warn_of_drawn_pictures(indexes: list[Index]) -> None:
@@ -155,9 +202,28 @@ def _warn_of_drawn_pictures(indexes: list[Index]) -> None:
         )
 
 
-def _whole_split(name: str, index: Index, class_numbers: dict[str, int]) -> Split:
-    class_map = np.array([class_numbers[class_name] for class_name in index.names], np.int64)
-    return Split(name, index, np.arange(len(index), dtype=np.int32), class_map)
+def _whole_split(name: str, index: Index, class_numbers: dict[str, int], new_names: dict[str, str]) -> Split:
+    class_map = np.array([class_numbers.get(class_name, DROPPED) for class_name in index.names], np.int64)
+    chosen = [new_names.get(class_name) for class_name in index.names]
+    choice = "" if chosen == index.names else ascii(chosen)
+    return Split(name, index, np.arange(len(index), dtype=np.int32), class_map, choice)
+
+
+def _chosen_classes(spec: DatasetSpec, indexes: list[Index]) -> dict[str, str]:
+    """The new name of each class that is kept."""
+    labelled = {name for index in indexes for name in index.names}
+    if spec.names:
+        not_classes = table.not_classes(name for index in indexes for name in index.formats) - labelled
+        names = (*(name for name in spec.names if name not in not_classes), *sorted(labelled - set(spec.names)))
+    else:
+        names = _names_in_labels(indexes, spec.file)
+    if not names:  # there are no labels, which `check` will explain
+        return {}
+    with blame(spec.file):
+        new_names = class_choice.resolve(spec.classes, names)
+    if dropped := [name for name in names if name in labelled and name not in new_names]:
+        console.notice(f"these classes are not chosen, so their boxes are dropped: {console.listing(dropped)}.")
+    return new_names
 
 
 def _names_in_labels(indexes: list[Index], file: Path) -> tuple[str, ...]:
@@ -187,26 +253,3 @@ def _held_out(train: Split) -> dict[str, Split]:
         f"there is no val split, so {held.sum():,} of the {len(held):,} training images are held out for it."
     )
     return {"train": train.subset(~held), "val": train.subset(held, "val")}
-
-
-def _tell_findings(dataset: Dataset, splits: Sequence[str]) -> None:
-    """One line for each kind of finding, with its count and first case. Images that are left out are all named."""
-    indexes = [dataset.splits[split].index for split in splits if split in dataset.splits]
-    indexes = list({index.file: index for index in indexes}.values())
-    for kind, meaning in FINDINGS.items():
-        affected = [index for index in indexes if kind in index.finding_counts]
-        if not affected:
-            continue
-        count = sum(index.finding_counts[kind] for index in affected)
-        line = f"{meaning}: {count:,}"
-        if kind == UNUSABLE:
-            line += "".join(
-                f"\n  {finding}" for finding in refusals.list_findings(affected, kind, _MOST_UNUSABLE_LISTED)
-            )
-        elif kind != BAD_LABEL:  # those are listed when the dataset is refused
-            first = affected[0].first_findings[kind]
-            line += f" (first: {first})" if count > 1 else f" ({first})"
-        if kind in WARNINGS:
-            console.warn(line)
-        else:
-            console.notice(line)

@@ -1,6 +1,7 @@
 """A split as training and validation see it: some images of an index, with the dataset's class numbers."""
 
 import dataclasses
+import functools
 import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from boxwright.utils.data.sources.index import Index
 from boxwright.utils.data.sources.record import REGULAR, id_order
 from boxwright.utils.images import Size
 
+DROPPED = -1
 _CHUNK_IMAGES = 20_000
 
 
@@ -35,7 +37,8 @@ class Split:
     name: str
     index: Index
     rows: Array  # the index's images that belong to it
-    class_map: Array  # from the index's classes to the dataset's
+    class_map: Array  # from the index's classes to the dataset's, or to DROPPED
+    choice: str = ""  # tells what --classes has changed, for the fingerprint
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -53,14 +56,14 @@ class Split:
     def labels(self, image: int) -> Labels:
         row = self.rows[image]
         start, end = self.index.box_starts[row : row + 2]
-        return self._labels(slice(start, end))
+        return self._labels(self._kept(start, end))
 
     def label_places(self, image: int) -> list[tuple[str, int]]:
         """The file and line of each box of `labels`. The line is 0 where the file has none to go to."""
         row = self.rows[image]
         start, end = self.index.box_starts[row : row + 2]
         file = self.index.label_path(row)
-        return [(file, line) for line in self.index.lines[start:end].tolist()]
+        return [(file, line) for line in self.index.lines[self._kept(start, end)].tolist()]
 
     @property
     def sizes(self) -> Array:
@@ -71,7 +74,15 @@ class Split:
     @property
     def fingerprint(self) -> str:
         """The same for the same images and labels, wherever they lie and in whichever format."""
-        return hashlib.blake2b(self.index.fingerprint.encode() + self.rows.tobytes(), digest_size=10).hexdigest()
+        content = self.index.fingerprint.encode() + self.rows.tobytes() + self.choice.encode()
+        return hashlib.blake2b(content, digest_size=10).hexdigest()
+
+    @property
+    def indexed_box_count(self) -> int:
+        """The boxes of the chosen classes in the whole index, which may serve another split too."""
+        if not self._drops_classes:
+            return len(self.index.boxes)
+        return int(np.count_nonzero((self.class_map != DROPPED)[self.index.classes]))
 
     def id_ranks(self) -> Array:
         """Each image's place in the order of ids, in which COCO pools detections of equal score."""
@@ -89,11 +100,13 @@ class Split:
             owners = np.repeat(np.arange(len(rows)), counts)
             starts_in_chunk = counts.cumsum() - counts
             ranks_in_image = np.arange(len(owners)) - starts_in_chunk[owners]
-            yield first + owners, self._labels(starts[owners] + ranks_in_image)
+            boxes = starts[owners] + ranks_in_image
+            is_kept = self.class_map[self.index.classes[boxes]] != DROPPED
+            yield first + owners[is_kept], self._labels(boxes[is_kept])
 
     def sample_boxes(self, most: int) -> tuple[Array, Array]:
         """Up to about `most` trainable boxes, evenly spread: (n, 4) corners, and the (n, 2) sizes of their images."""
-        step = max(len(self.index.boxes) * len(self) // (len(self.index) * most), 1)
+        step = max(self.indexed_box_count * len(self) // (len(self.index) * most), 1)
         boxes, owners = [], []
         for images, labels in self.chunks():
             chosen = np.flatnonzero(labels.flags == REGULAR)[::step]
@@ -111,6 +124,16 @@ class Split:
         order = np.argsort(self.index.name_hashes[self.rows], kind="stable")
         count = max(round(len(self) * share), 1)
         return self.subset(np.sort(order[:count]))
+
+    @functools.cached_property
+    def _drops_classes(self) -> bool:
+        return DROPPED in self.class_map
+
+    def _kept(self, start: int, end: int) -> slice | Array:
+        """Those of a run of the index's boxes whose classes are chosen."""
+        if not self._drops_classes:
+            return slice(start, end)
+        return start + np.flatnonzero(self.class_map[self.index.classes[start:end]] != DROPPED)
 
     def _labels(self, boxes: slice | Array) -> Labels:
         index = self.index

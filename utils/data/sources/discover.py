@@ -3,28 +3,17 @@
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from enum import IntEnum
 from pathlib import Path
 
-from boxwright.utils.data.sources import drawn, paths
+from boxwright.utils.data.sources import drawn, label_files, pairing, paths
 from boxwright.utils.data.sources.formats import table
 from boxwright.utils.data.sources.record import WARNINGS
+from boxwright.utils.data.sources.split_words import NO_SPLIT, SPLIT_WORDS, SPLITS, split_in
 from boxwright.utils.errors import InputError
 from boxwright.utils.system import console, text
 
-SPLITS = ("train", "val", "test")
-_SPLIT_WORDS = {
-    "train": "train",
-    "training": "train",
-    "trainval": "trainval",
-    "val": "val",
-    "valid": "val",
-    "validation": "val",
-    "test": "test",
-    "testing": "test",
-}
-_NO_SPLIT = ""
 _NAMES_A_SPLIT = rb"(?im)^\W*(train|val\w*)\W*[:=]"
 _NAMES_CLASSES = rb"(?im)^\W*(names|class_names|classes)\W*[:=](?!\s*null)"
 _WRITE_YAML = "Write a yaml that names 'train' and 'val', and give that as --data."
@@ -64,20 +53,11 @@ def test_twins(val: tuple[Path, ...]) -> tuple[Path, ...]:
     """What lies beside val under the name `test`. Some of Roboflow's exports have it, and do not say so."""
     twins = []
     for source in val:
-        last_parts = ["test" if _SPLIT_WORDS.get(part) == "val" else part for part in source.parts[-2:]]
+        last_parts = ["test" if SPLIT_WORDS.get(part) == "val" else part for part in source.parts[-2:]]
         twin = Path(*source.parts[:-2], *last_parts)
         if twin not in val and twin.exists():
             twins.append(twin)
     return tuple(twins)
-
-
-def split_in(path: Path) -> str:
-    """The split that the last telling word of a path names, as in `images/val2017` or `myTrainSet`."""
-    spaced = re.sub(r"([a-z])([A-Z])", r"\1 \2", str(path))
-    for word in reversed(re.findall(r"[a-z]+", spaced.lower())):
-        if word in _SPLIT_WORDS:
-            return _SPLIT_WORDS[word]
-    return _NO_SPLIT
 
 
 def splits(root: Path) -> dict[str, tuple[Path, ...]]:
@@ -85,16 +65,20 @@ def splits(root: Path) -> dict[str, tuple[Path, ...]]:
     candidates: dict[str, Candidates] = defaultdict(lambda: defaultdict(list))
     unsplit_folders = []
     drawn_folders = []
-    for kind, source in _sources(root):
+    found = list(_sources(root, _is_image)) or list(_sources(root, _names_its_image))
+    for kind, source in _without_copies(found, root):
         split = split_in(source.relative_to(root))
-        is_given_as_split = split != _NO_SPLIT and source.parent == root
+        is_given_as_split = split != NO_SPLIT and source.parent == root
         if kind == Kind.FOLDER and not is_given_as_split and drawn.is_inside(source, root):
             drawn_folders.append(source)
-        elif split != _NO_SPLIT or kind in (Kind.LABEL_FILE, Kind.IMAGE_SET):
+        elif kind == Kind.LABEL_FILE and (divided := label_files.splits_in(source)):
+            for split in divided:
+                candidates[split][kind].append(source)
+        elif split != NO_SPLIT or kind in (Kind.LABEL_FILE, Kind.IMAGE_SET):
             candidates[split][kind].append(source)
         elif kind == Kind.FOLDER:
             unsplit_folders.append(source)
-    whole_dataset = candidates.get("trainval") or candidates.get(_NO_SPLIT)
+    whole_dataset = candidates.get("trainval") or candidates.get(NO_SPLIT)
     if whole_dataset and "train" not in candidates:
         candidates["train"] = whole_dataset
 
@@ -105,6 +89,42 @@ def splits(root: Path) -> dict[str, tuple[Path, ...]]:
     if drawn_folders and chosen:
         console.warn(f"{WARNINGS['drawn']}: {_relative_listing(drawn_folders, root)}")
     return chosen or {"train": (root,)}
+
+
+def _without_copies(found: list[tuple[Kind, Path]], root: Path) -> list[tuple[Kind, Path]]:
+    """Leave out the label files that are no split: detect.py's, tables to look images up in, and mere copies."""
+    formats = {source: table.recognise(source) for kind, source in found if kind == Kind.LABEL_FILE}
+    predicted = [file for file in formats if file.parent != root and drawn.is_output_folder(file.parent)]
+    fallbacks = [file for file, label_format in formats.items() if label_format and label_format.is_fallback]
+    others = [(kind, source) for kind, source in found if source not in (*predicted, *fallbacks)]
+    has_other_labels = bool(fallbacks) and (
+        pairing.has_labels(root) or any(kind != Kind.FOLDER or pairing.has_labels(source) for kind, source in others)
+    )
+    if has_other_labels:
+        passed_over = _relative_listing(fallbacks, root)
+        console.notice(f"the images have other labels, so these are not read: {passed_over}. To choose, write a yaml.")
+        return others
+    image_folders = [source for kind, source in others if kind == Kind.FOLDER]
+    files = [file for file in fallbacks if file not in predicted and not _is_looked_up(file, root, image_folders)]
+    return others + [(Kind.LABEL_FILE, file) for file in files]
+
+
+def _is_looked_up(file: Path, root: Path, image_folders: list[Path]) -> bool:
+    """Whether a table of boxes serves all images in and under its folder. Else it is a split, of those it names."""
+    if file not in table.box_tables(file.parent) or split_in(Path(file.name)) or label_files.splits_in(file):
+        return False
+    level = file.parent.parent if file.parent.name in paths.LABEL_FOLDERS else file.parent
+    return level == root or any(level in (folder, *folder.parents) for folder in image_folders)
+
+
+def _is_image(folder: Path, name: str) -> bool:
+    return paths.is_image(name)
+
+
+def _names_its_image(folder: Path, name: str) -> bool:
+    """Such a file may hold its image too."""
+    is_of_such_format = name.lower().endswith(table.image_naming_suffixes())
+    return is_of_such_format and table.recognise_label_file(str(folder / name)) is not None
 
 
 def _choose(split: str, candidates: Candidates, root: Path) -> tuple[Path, ...]:
@@ -125,7 +145,7 @@ def _relative_listing(sources: list[Path], root: Path) -> str:
     return console.listing(source.relative_to(root) for source in sources)
 
 
-def _sources(folder: Path, depth: int = 0) -> Iterator[tuple[Kind, Path]]:
+def _sources(folder: Path, is_sample: Callable[[Path, str], bool], depth: int = 0) -> Iterator[tuple[Kind, Path]]:
     """Everything in a folder's tree that could be a split."""
     files, folders = paths.contents(folder)
     suffix_counts = Counter(map(paths.suffix, files))
@@ -143,12 +163,12 @@ def _sources(folder: Path, depth: int = 0) -> Iterator[tuple[Kind, Path]]:
         elif name.endswith(".txt") and depth <= _MAX_LIST_DEPTH and _is_list_file(folder, name):
             yield Kind.LIST_FILE, folder / name
 
-    if depth > 0 and any(map(paths.is_image, files)):
+    if depth > 0 and any(is_sample(folder, name) for name in files):
         yield Kind.FOLDER, folder
     elif depth < _MAX_DEPTH:
         for name in folders:
             if name != "labels" and paths.may_hold_data(name):
-                yield from _sources(folder / name, depth + 1)
+                yield from _sources(folder / name, is_sample, depth + 1)
 
 
 def _warn_of_misnamed(files: list[Path]) -> None:
@@ -160,11 +180,11 @@ def _warn_of_misnamed(files: list[Path]) -> None:
 
 def _is_detection_image_set(file: Path) -> bool:
     """VOC also has a list for each class, and folders of lists for other tasks."""
-    return file.parent.name in ("Main", "ImageSets") and file.stem.lower() in (*_SPLIT_WORDS, "default")
+    return file.parent.name in ("Main", "ImageSets") and file.stem.lower() in (*SPLIT_WORDS, "default")
 
 
 def _is_list_file(folder: Path, name: str) -> bool:
-    if not any(word in name.lower() for word in _SPLIT_WORDS):
+    if not any(word in name.lower() for word in SPLIT_WORDS):
         return False
     first_line = paths.ends(folder / name).lstrip().partition(b"\n")[0]
     return paths.is_image(os.fsdecode(first_line.strip(b"\r\t \"'")))

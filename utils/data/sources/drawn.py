@@ -18,7 +18,7 @@ def output_folder_of(image_folder: str | Path) -> Path | None:
     """The output folder of ours in which the images of this folder were drawn, if they were."""
     folder = Path(image_folder)
     for output_folder in [folder, *folder.parents][: _MOST_LEVELS + 1]:
-        if _is_output_folder(output_folder):
+        if is_output_folder(output_folder):
             return output_folder if _were_drawn(folder, output_folder) else None
     return None
 
@@ -29,7 +29,7 @@ def is_inside(image_folder: str | Path, top: Path) -> bool:
     return output_folder is not None and top in output_folder.parents
 
 
-def _is_output_folder(folder: Path) -> bool:
+def is_output_folder(folder: Path) -> bool:
     has_sign = any(os.path.exists(os.path.join(folder, name)) for name in _SIGNS)
     is_where_detect_writes = folder.parts[-3:-1] == ("runs", "detect")
     return has_sign or is_where_detect_writes or _DETECTIONS_HEADER in paths.ends(folder / "predictions.csv")

@@ -14,7 +14,7 @@ import numpy as np
 
 from boxwright.utils.boxes import Array
 from boxwright.utils.data import cache
-from boxwright.utils.data.sources import listing, scan
+from boxwright.utils.data.sources import label_files, listing, scan
 from boxwright.utils.data.sources.formats import table
 from boxwright.utils.data.sources.record import Declared, Entry, Finding, Record, check_class_count, checked_names
 from boxwright.utils.errors import blame
@@ -96,7 +96,8 @@ class Index:
 def load_index(title: str, sources: Sequence[Path], roots: Sequence[Path], declared: Declared, trust: bool) -> Index:
     """The index of a split, scanned unless the cache has one for exactly these files. `trust` takes the last one."""
     folder = cache.folder() / "index"
-    identity = cache.key(FORMAT, [label_format.name for label_format in table.FORMATS], sources, declared)
+    part = title if any(map(label_files.splits_in, sources)) else None
+    identity = cache.key(FORMAT, [label_format.name for label_format in table.FORMATS], sources, part, declared)
     if trust and (latest := _latest(folder, identity)):
         return latest
     stamp, image_count = _stamp_files(title, sources, roots)
@@ -107,7 +108,7 @@ def load_index(title: str, sources: Sequence[Path], roots: Sequence[Path], decla
             console.say(f"Scanning the {image_count:,} images of {title}. Later runs use the cached index.")
         builder = _Builder()
         with console.progress(f"Scanning {title}", image_count, unit=" images") as bar:
-            for item in scan.records(listing.entries(sources, roots), image_count, declared):
+            for item in scan.records(listing.entries(sources, roots, title), image_count, declared):
                 builder.add(item)
                 bar.update()
         with blame(sources[0]):
@@ -133,7 +134,7 @@ def _stamp_files(title: str, sources: Sequence[Path], roots: Sequence[Path]) -> 
         nonlocal count
         yield from (str(source) for source in sources if source.is_file())
         with console.progress(f"Listing {title}", None, unit=" images", delay=1) as bar:
-            for item in listing.entries(sources, roots):
+            for item in listing.entries(sources, roots, title):
                 count += 1
                 bar.update()
                 if isinstance(item, Entry):

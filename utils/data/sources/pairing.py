@@ -31,8 +31,7 @@ def label_files(image_folder: str | Path, suffixes: Sequence[str] = ()) -> dict[
 
     Of several files for one image, the first that is not empty wins: by the order of `suffixes`, then of the folders.
     """
-    readable = table.label_suffixes()
-    suffixes = suffixes or list(dict.fromkeys([*readable, *table.UNREAD_SUFFIXES]))
+    suffixes = suffixes or table.label_suffixes()
     names_by_folder = {folder: paths.contents(folder).files for folder in paths.label_folders(image_folder)}
     found: dict[str, LabelFile] = {}
     for suffix, folder in itertools.product(suffixes, names_by_folder):
@@ -40,7 +39,7 @@ def label_files(image_folder: str | Path, suffixes: Sequence[str] = ()) -> dict[
             if not name.lower().endswith(suffix):
                 continue
             stem = text.normal(name[: -len(suffix)])
-            if stem not in found or (suffix in readable and _is_empty(found[stem].path)):
+            if stem not in found or (suffix not in table.SHARED_SUFFIXES and _is_empty(found[stem].path)):
                 found[stem] = LabelFile(folder, name)
     folded = {stem.casefold(): file for stem, file in found.items()}
     return folded if len(folded) == len(found) else found
@@ -76,6 +75,12 @@ def pair_all(image_paths: list[str], suffixes: Sequence[str] = ()) -> Iterator[E
         yield from pair(folder, map(os.path.basename, group), suffixes)
 
 
+def has_labels(folder: Path) -> bool:
+    """Whether an image of this folder has a label file of its own."""
+    names = filter(paths.is_image, paths.contents(folder).files)
+    return any(isinstance(item, Entry) and item.label for item in pair(str(folder), names))
+
+
 def _is_empty(path: str) -> bool:
     return os.path.isfile(path) and os.path.getsize(path) == 0
 
@@ -90,5 +95,5 @@ def _label_stem(image_name: str, labels: dict[str, LabelFile]) -> str | None:
 
 
 def _is_one_images_label(file: LabelFile) -> bool:
-    is_readable = paths.suffix(file.name) in table.label_suffixes()
+    is_readable = table.recognise_label_file(file.path) is not None
     return is_readable and not _NOT_LABELS.fullmatch(file.name) and not table.recognise(Path(file.path))

@@ -13,6 +13,7 @@ from boxwright.utils.system import text
 REGULAR, CROWD, DIFFICULT = 0, 1, 2
 MAX_CLASSES = 30_000
 MAX_LABEL_BYTES = 50_000_000
+LARGEST_SHARE = 1.5  # a coordinate up to this may be a share of the image, and not pixels
 
 # The kinds of finding, each with what it counts. The first two leave the image out.
 BAD_LABEL, UNUSABLE = "bad_label", "unusable_image"
@@ -21,6 +22,7 @@ WARNINGS = {
     UNUSABLE: "images that cannot be used and are left out",
     "size_mismatch": "images whose labels state another size; the boxes are taken as pixels of the image",
     "turned": "images whose labels state width and height swapped; a new run draws them into turned/",
+    "no_box": "shapes that give no box, such as points and lines, and are left out",
     "shared_label": "images that share a label file with another",
     "black": "images that read as blank, because of the range of their values or their transparency",
     "unsupported": "images in a format that cannot be read; convert them to JPEG or PNG",
@@ -36,6 +38,7 @@ NOTICES = {
     "confidence": "label files with a sixth column, taken for a confidence or track id and ignored",
     "header": "label files that start with the names of their columns, read without that line",
     "keypoints": "label files with keypoints, of which the boxes are read",
+    "described": "files that turn class ids into names",
     "rotated": "boxes with a rotation, read as the upright box around them",
     "reversed": "boxes with their corners the wrong way round, put right",
     "clipped": "boxes partly outside their image, clipped",
@@ -51,6 +54,7 @@ class Declared:
 
     names: tuple[str, ...] | None = None
     keypoint_numbers: int | None = None  # how many numbers follow the box in a row, by `kpt_shape`
+    has_choice: bool = False  # classes are chosen, so labels may have other names than `names`
 
 
 class Finding(NamedTuple):
@@ -95,6 +99,9 @@ class Entry(NamedTuple):
     stated_size: Size = (0, 0)
     id: str = ""  # the dataset's own id of the image, as JSON
     format: str = ""  # the name of the label file's format, once that is known
+    subset: str = ""  # such as Train or Validation, where one file holds several splits
+    in_shares: bool = False  # the corners of `boxes` run from 0 to 1
+    findings: tuple[Finding, ...] = ()  # about its part of a file that serves many images
 
 
 @dataclass

@@ -9,6 +9,7 @@ from boxwright.utils.data.sources import pairing, paths
 from boxwright.utils.data.sources.formats import table
 from boxwright.utils.data.sources.index import Index
 from boxwright.utils.data.sources.record import BAD_LABEL, UNUSABLE
+from boxwright.utils.data.sources.split_words import split_in
 from boxwright.utils.errors import InputError
 from boxwright.utils.system import console
 
@@ -66,6 +67,12 @@ def nothing_found(split: str, index: Index, sources: Sequence[Path], root: Path)
             "this looks like a Label Studio export, which has no images and a hash before each label's name",
             "Export as 'YOLO with Images', or give each image its label's name.",
         )
+    of_this_split = [
+        file for file in _files_around([root, *folders], sources) if split_in(Path(file.name)) in ("", split)
+    ]
+    if len(index) and (unused := list(filter(table.recognise, of_this_split))):
+        cause = f"no image of {split} has labels, and {console.listing(unused)} may hold them"
+        return InputError(cause, f"Check that it names these images, or name it as '{split}' in a yaml.")
     unread = _unread_files([root, *folders], sources)
     hint = f"These files are in no format that is read, and may hold it: {unread}. " if unread else ""
     if not len(index):
@@ -83,6 +90,10 @@ def nothing_found(split: str, index: Index, sources: Sequence[Path], root: Path)
 
 def _unread_files(folders: list[Path], sources: Sequence[Path]) -> str:
     """The files in and around these folders that look like data, and that no format takes."""
+    return console.listing(file for file in _files_around(folders, sources) if not table.recognise(file))
+
+
+def _files_around(folders: list[Path], sources: Sequence[Path]) -> list[Path]:
     root = folders[0]
     around = [root / name for name in paths.LABEL_FOLDERS]
     around += [folder.parent for folder in folders if root in folder.parents]
@@ -92,4 +103,4 @@ def _unread_files(folders: list[Path], sources: Sequence[Path]) -> str:
         is_one_for_each_image = len(names) > _FEW
         if not is_one_for_each_image:
             files += [folder / name for name in names]
-    return console.listing(file for file in files if file not in sources and not table.recognise(file))
+    return [file for file in files if file not in sources]

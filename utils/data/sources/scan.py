@@ -10,7 +10,7 @@ from concurrent.futures.process import BrokenProcessPool
 
 from boxwright.utils import images
 from boxwright.utils.data.sources.formats import table
-from boxwright.utils.data.sources.record import UNUSABLE, Box, Declared, Entry, Finding, KeptBox, Record
+from boxwright.utils.data.sources.record import LARGEST_SHARE, UNUSABLE, Box, Declared, Entry, Finding, KeptBox, Record
 from boxwright.utils.errors import Failure, InputError, suggest
 from boxwright.utils.system import hardware, processes, text
 from boxwright.utils.system.overlap import chunked, overlapped
@@ -18,7 +18,6 @@ from boxwright.utils.system.overlap import chunked, overlapped
 PROCESSES_FROM = 5000  # fewer images are read before a process pool would have started
 _MAX_PROCESSES = 16
 _STEPS_A_PIXEL = 100  # corners are rounded to these, which makes all formats agree
-_LARGEST_SHARE = 1.5  # a coordinate up to this may be a share of the image, and not pixels
 
 
 def records(items: Iterable[Entry | Finding], count: int, declared: Declared) -> Iterator[Record | Finding]:
@@ -44,7 +43,7 @@ def records(items: Iterable[Entry | Finding], count: int, declared: Declared) ->
 
 
 def _read_chunk(chunk: list[Entry | Finding], declared: Declared) -> list[Record | Finding]:
-    known_names = None if declared.names is None else frozenset(declared.names)
+    known_names = None if declared.names is None or declared.has_choice else frozenset(declared.names)
 
     def read(item: Entry | Finding) -> Record | Finding:
         return _read(item, declared, known_names) if isinstance(item, Entry) else item
@@ -54,7 +53,7 @@ def _read_chunk(chunk: list[Entry | Finding], declared: Declared) -> list[Record
 
 def _read(entry: Entry, declared: Declared, known_names: frozenset[str] | None) -> Record:
     # The record goes back to the main process, which has no use for the unchecked boxes.
-    record = Record(entry._replace(boxes=None), stated_size=entry.stated_size)
+    record = Record(entry._replace(boxes=None), stated_size=entry.stated_size, findings=list(entry.findings))
     try:
         header = images.inspect(entry.image)
     except InputError as error:
@@ -72,8 +71,9 @@ def _read(entry: Entry, declared: Declared, known_names: frozenset[str] | None) 
             boxes = _read_label_file(record, declared, known_names)
             record.boxes = _cleaned(record, boxes)
         else:
-            _check_named_pixel_boxes(record, entry.boxes, known_names)
-            record.boxes = _cleaned(record, entry.boxes, detail=os.path.basename(entry.image))
+            boxes = [_in_pixels(box, record.size) for box in entry.boxes] if entry.in_shares else entry.boxes
+            _check_named_pixel_boxes(record, boxes, known_names)
+            record.boxes = _cleaned(record, boxes, detail=os.path.basename(entry.image))
     except InputError as error:
         record.refuse(error)
     if not record.usable and entry.boxes is None and (true_cause := text.misnamed(entry.label)):
@@ -110,12 +110,18 @@ def _check_named_pixel_boxes(record: Record, boxes: list[Box], known_names: froz
             raise InputError(cause, "Export the labels again.", line=box.line)
         if known_names is not None and box.name not in known_names:
             cause = f"the class '{box.name}' of {image} is not among the dataset's names"
-            remedy = f"Add it to the names, or correct it. {suggest(box.name, sorted(known_names))}"
+            nearest = suggest(box.name, sorted(known_names))
+            remedy = f"Add it to the names, correct it, or choose the others with --classes. {nearest}"
             record.refuse(InputError(cause, remedy), box.line)
 
 
+def _in_pixels(box: Box, size: images.Size) -> Box:
+    width, height = size
+    return box._replace(x1=box.x1 * width, y1=box.y1 * height, x2=box.x2 * width, y2=box.y2 * height)
+
+
 def _is_in_shares(box: Box) -> bool:
-    return 0 < box.x2 - box.x1 <= 1 and max(box.x2, box.y2) <= _LARGEST_SHARE
+    return 0 < box.x2 - box.x1 <= 1 and max(box.x2, box.y2) <= LARGEST_SHARE
 
 
 def _cleaned(record: Record, boxes: list[Box], detail: str = "") -> list[KeptBox]:

@@ -2,15 +2,16 @@
 
 import difflib
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from boxwright.utils.data.sources import class_names, demo, discover, download, paths
-from boxwright.utils.data.sources.discover import SPLITS
+from boxwright.utils.data.sources import class_choice, class_names, demo, discover, download, label_files, paths
 from boxwright.utils.data.sources.formats import darknet, table
 from boxwright.utils.data.sources.record import MAX_CLASSES, Declared, checked_names
+from boxwright.utils.data.sources.split_words import SPLITS
 from boxwright.utils.errors import InputError, blame
 from boxwright.utils.options.fields import checked
 from boxwright.utils.system import console, files, text
@@ -30,16 +31,17 @@ _SYNONYMS = {
 
 @dataclass(frozen=True)
 class DatasetSpec:
-    file: Path  # the yaml, .data file or folder
+    file: Path  # the yaml, .data file, label file or folder
     splits: dict[str, tuple[Path, ...]]
     names: tuple[str, ...] | None
     roots: tuple[Path, ...]  # where relative paths in its list files may start
     is_discovered: bool = False  # nothing names its splits, so they were looked for in `roots[0]`
     keypoint_numbers: int | None = None
+    classes: tuple[str, ...] = ()  # the choice among its classes, as --classes writes it
 
     @property
     def declared(self) -> Declared:
-        return Declared(self.names, self.keypoint_numbers)
+        return Declared(self.names, self.keypoint_numbers, has_choice=bool(self.classes))
 
 
 def find_dataset(data: str) -> Path:
@@ -59,16 +61,19 @@ def load_spec(data: str, needed: Sequence[str]) -> DatasetSpec:
     if file.is_dir():
         splits = discover.splits(file)
         return DatasetSpec(file, splits, class_names.discover(file, splits), (file,), is_discovered=True)
+    if table.recognise(file):
+        splits = dict.fromkeys(label_files.splits_in(file) or ["train"], (file,))
+        return DatasetSpec(file, splits, None, (file.parent,), is_discovered=True)
     content = _read(file)
     with blame(file):
         root = demo.generate() if file == DEMO else _root(content, file, needed)
         is_packaged = file.parent == DEMO.parent
         roots = (root,) if is_packaged or root == file.parent else (root, file.parent)
         layout = _layout(content, root, needed) or content
-        is_discovered = "names" in layout and not any(split in layout for split in SPLITS)
+        is_discovered = ("names" in layout or "classes" in layout) and not any(split in layout for split in SPLITS)
         splits = discover.splits(root) if is_discovered else _splits(layout, roots, needed)
         names = _names(content, roots) or class_names.discover(root, splits, _class_count(content))
-        return DatasetSpec(file, splits, names, roots, is_discovered, _keypoint_numbers(content))
+        return DatasetSpec(file, splits, names, roots, is_discovered, _keypoint_numbers(content), _choice(content))
 
 
 def load_names(data: str) -> tuple[str, ...]:
@@ -81,7 +86,10 @@ def load_names(data: str) -> tuple[str, ...]:
             names = checked_names(darknet.read_names(file), may_repeat=True)  # ImageNet's do
     else:
         with blame(file):
-            names = _names(_read(file), (file.parent,))
+            content = _read(file)
+            names = _names(content, (file.parent,))
+            if names and (choice := _choice(content)):
+                names = tuple(dict.fromkeys(class_choice.resolve(choice, names).values()))
     if not names:
         raise InputError("it names no classes", "Give a yaml with 'names:', or a file with one name a line.", file)
     return names
@@ -91,7 +99,7 @@ def _read(file: Path) -> text.Mapping:
     suffix = paths.suffix(file.name)
     if suffix in (".json", ".zip", ".txt", ".csv", ".xml"):
         raise text.misnamed(file) or InputError(
-            "--data does not take this kind of file",
+            "--data does not take this kind of file, unless it holds the labels of many images",
             "Give the dataset's unpacked folder, or a yaml that names it.",
             file,
         )
@@ -99,13 +107,28 @@ def _read(file: Path) -> text.Mapping:
         content = darknet.read_data(file) if suffix == ".data" else text.read_yaml(file)
     for key in list(content):
         meant = None if key in _KEYS else _meant_key(key, content[key])
-        if meant and meant not in content:
+        if meant and meant not in content and not (key == "classes" and _renames(content[key])):
             console.notice(f"{file}:{content.lines[key]}: '{key}' is read as '{meant}'.")
             content.put(meant, content[key], content.lines[key])
     for key, value in list(content.items()):
         if value in text.EMPTY or value == []:
             del content[key]
     return content
+
+
+def _renames(written: Any) -> bool:
+    return isinstance(written, list) and any(re.fullmatch(r".*\w.*=.+", str(item)) for item in written)
+
+
+def _choice(content: text.Mapping) -> tuple[str, ...]:
+    """A list under `classes`. Where it serves as `names` too, it chooses all of them. A number there is a count."""
+    written = content.get("classes")
+    if not isinstance(written, list):
+        return ()
+    if not all(isinstance(item, str) and item for item in written):
+        remedy = "Write it as [cat, dog, puppy=dog]."
+        raise InputError("classes is not a list of names", remedy, line=content.lines["classes"])
+    return tuple(written)
 
 
 def _meant_key(key: str, value: Any) -> str | None:

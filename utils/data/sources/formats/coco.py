@@ -13,7 +13,7 @@ import numpy as np
 from boxwright.utils.boxes import Array
 from boxwright.utils.data import cache
 from boxwright.utils.data.sources import paths
-from boxwright.utils.data.sources.formats import json_text
+from boxwright.utils.data.sources.formats import json_text, shapes
 from boxwright.utils.data.sources.formats.kinds import WholeSplitFormat
 from boxwright.utils.data.sources.record import BAD_LABEL, CROWD, REGULAR, Box, Entry, Finding, checked_names, id_order
 from boxwright.utils.errors import InputError, blame
@@ -22,10 +22,10 @@ from boxwright.utils.system import text
 Item = dict[str, Any]  # an image, a category or an annotation
 
 MAX_BYTES = 4_000_000_000
-_CACHE_VERSION = 3
+_CACHE_VERSION = 4
 _USED_KEYS = frozenset(
     {"images", "annotations", "categories", "id", "file_name", "coco_url", "width", "height", "name", "supercategory"}
-    | {"image_id", "category_id", "bbox", "area", "iscrowd", "rotation", "degrees"}
+    | {"image_id", "category_id", "bbox", "area", "iscrowd", "rotation", "degrees", "info", "image_folder"}
 )
 _BOX_COLUMNS = ("category", "x", "y", "width", "height", "flag", "area", "rotation", "line")
 _EXPORT = "Export the labels again, as COCO JSON."
@@ -45,6 +45,7 @@ class Annotations:
             meta, self.arrays = cache.obtain_arrays(cached, build)
         self.categories: list[Item] = meta["categories"]  # id, name and is_parent, in the order of the ids
         self.strays: list[str] = meta["strays"]  # annotations of images that are not listed
+        self.image_folder: str = meta["image_folder"]
 
     def entries(self) -> Iterator[Entry | Finding]:
         for stray in self.strays:
@@ -74,6 +75,11 @@ def read(path: Path) -> Iterator[Entry | Finding]:
 def categories(path: Path) -> dict[str, Any]:
     """The id of each class. Roboflow adds a parent of all categories, which has no boxes and is no class."""
     return {category["name"]: category["id"] for category in Annotations(path).categories if not category["is_parent"]}
+
+
+def image_folder(path: Path) -> str:
+    """detect.py notes the folder of its source."""
+    return Annotations(path).image_folder
 
 
 def files_for(folder: Path) -> list[Path]:
@@ -149,7 +155,7 @@ def _convert(content: dict[str, list[Item]]) -> tuple[dict[str, Any], dict[str, 
 
     lines = []
     for position, image in enumerate(images):
-        width, height = json_text.side(image.get("width")), json_text.side(image.get("height"))
+        width, height = shapes.side(image.get("width")), shapes.side(image.get("height"))
         lines.append(json.dumps([image["file_name"], image["id"], width, height, faults.get(position, [])]))
     used_categories = set(rows[owners != no_image, _BOX_COLUMNS.index("category")].tolist())
     by_image = np.argsort(owners, kind="stable")
@@ -158,7 +164,13 @@ def _convert(content: dict[str, list[Item]]) -> tuple[dict[str, Any], dict[str, 
         "boxes": rows[by_image],
         "starts": np.searchsorted(owners[by_image], np.arange(len(images) + 1)),
     }
-    return {"categories": _describe(categories, used_categories), "strays": strays}, arrays
+    described = _describe(categories, used_categories)
+    return {"categories": described, "strays": strays, "image_folder": _stated_folder(content.get("info"))}, arrays
+
+
+def _stated_folder(info: object) -> str:
+    folder = info.get("image_folder") if isinstance(info, dict) else None
+    return folder if isinstance(folder, str) else ""
 
 
 def _box_row(annotation: Item, category_positions: dict[str, int]) -> tuple[float, ...]:
@@ -166,12 +178,12 @@ def _box_row(annotation: Item, category_positions: dict[str, int]) -> tuple[floa
     category = category_positions.get(str(annotation.get("category_id")))
     if category is None:
         raise InputError(f"names category {annotation.get('category_id')}, which is not listed")
-    box = [json_text.number(value) for value in annotation["bbox"]] if isinstance(annotation.get("bbox"), list) else []
+    box = [shapes.number(value) for value in annotation["bbox"]] if isinstance(annotation.get("bbox"), list) else []
     if len(box) != 4 or not math.isfinite(sum(box)):
         raise InputError("has no bbox of four numbers")
-    flag = CROWD if json_text.number(annotation.get("iscrowd")) > 0 else REGULAR
-    area = json_text.number(annotation.get("area"))
-    rotation = json_text.number(annotation.get("degrees", 0))
+    flag = CROWD if shapes.number(annotation.get("iscrowd")) > 0 else REGULAR
+    area = shapes.number(annotation.get("area"))
+    rotation = shapes.number(annotation.get("degrees", 0))
     return category, *box, flag, area if area > 0 else math.nan, rotation, annotation["line"]
 
 
@@ -226,4 +238,5 @@ FORMAT = WholeSplitFormat(
     ignored_prefixes=("captions_", "person_keypoints_", "stuff_", "panoptic_", "image_info_"),
     categories=categories,
     files_for=files_for,
+    image_folder=image_folder,
 )

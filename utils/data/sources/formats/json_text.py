@@ -1,7 +1,6 @@
 """Parsing a JSON label file, and telling the line of each of its boxes."""
 
 import json
-import math
 import re
 from collections.abc import Callable
 from typing import Any
@@ -29,17 +28,3 @@ def lines_of_key(content: bytes, key: str, count: int) -> list[int]:
         counted_to = match.start()
         lines.append(line)
     return lines if len(lines) == count and line > 1 else [0] * count
-
-
-def number(value: Any) -> float:
-    """NaN for what is no number."""
-    try:
-        return float(value)
-    except (TypeError, ValueError, OverflowError):
-        return math.nan
-
-
-def side(value: Any) -> int:
-    """A stated width or height, or 0 if there is none."""
-    length = number(value)
-    return round(length) if math.isfinite(length) else 0

@@ -1,10 +1,9 @@
 """Pascal VOC XML: a file an image, with corners in pixels."""
 
 import math
-from typing import NoReturn
 from xml.etree import ElementTree
-from xml.parsers import expat
 
+from boxwright.utils.data.sources.formats import shapes, xml_text
 from boxwright.utils.data.sources.formats.kinds import PerImageFormat
 from boxwright.utils.data.sources.record import DIFFICULT, MAX_LABEL_BYTES, REGULAR, Box, Declared, Record
 from boxwright.utils.errors import InputError
@@ -15,7 +14,7 @@ _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
 def read(record: Record, declared: Declared) -> list[Box]:
     """The boxes of a record's XML file. The image size that it states, and each bad object, go on the record."""
-    root = _parse(record.entry.label)
+    root = xml_text.parse(record.entry.label, MAX_LABEL_BYTES)
     if root.tag != "annotation":
         raise InputError(f"<{root.tag}> is not Pascal VOC's <annotation>", "Export the labels as Pascal VOC.", line=1)
     width, height = _number(root, "size/width"), _number(root, "size/height")
@@ -31,7 +30,7 @@ def read(record: Record, declared: Declared) -> list[Box]:
 
 
 def _box(element: ElementTree.Element) -> Box:
-    line = int(element.attrib["line"])
+    line = xml_text.line(element)
     name = text.normal(element.findtext("name", "").strip())
     x1, y1, x2, y2 = (_number(element, f"bndbox/{tag}") for tag in _CORNERS)
     if not name or not math.isfinite(x1 + y1 + x2 + y2):
@@ -48,30 +47,7 @@ def _rotation(element: ElementTree.Element) -> float:
 
 
 def _number(element: ElementTree.Element, path: str) -> float:
-    try:
-        return float(element.findtext(path, "").replace(",", "."))
-    except ValueError:
-        return math.nan
-
-
-def _parse(path: str) -> ElementTree.Element:
-    """The file's tree, with each element's line as an attribute. ElementTree's own parser would expand entities."""
-    builder, parser = ElementTree.TreeBuilder(), expat.ParserCreate()
-
-    def refuse_entity(*_: object) -> NoReturn:
-        raise InputError("it declares XML entities", "Remove its DOCTYPE.", line=parser.CurrentLineNumber)
-
-    parser.StartElementHandler = lambda tag, _: builder.start(tag.lower(), {"line": str(parser.CurrentLineNumber)})
-    parser.EndElementHandler = lambda tag: builder.end(tag.lower())
-    parser.CharacterDataHandler = builder.data
-    parser.EntityDeclHandler = refuse_entity
-    try:
-        parser.Parse(text.read_bytes(path, MAX_LABEL_BYTES).lstrip(), True)
-    except (expat.ExpatError, ValueError, LookupError) as error:
-        raise InputError(
-            f"not valid XML: {error}", "Export it again, as UTF-8.", line=getattr(error, "lineno", 1)
-        ) from None
-    return builder.close()
+    return shapes.number(element.findtext(path))
 
 
 FORMAT = PerImageFormat("Pascal VOC", ".xml", read)
