@@ -23,7 +23,7 @@ from boxwright.utils.boxes import Detections
 from boxwright.utils.data.split import Labels
 from boxwright.utils.errors import InputError
 from boxwright.utils.evaluation.mistakes import pair_up
-from boxwright.utils.report import page, page_sections, plots, validation_plots, worst
+from boxwright.utils.report import drawing, page, page_sections, plots, validation_plots, worst
 from boxwright.utils.report.close_ups import LABEL_COLOUR, MODEL_COLOUR
 from boxwright.utils.report.page_files import Kind
 from boxwright.utils.system import files
@@ -200,3 +200,12 @@ def test_a_tiny_mistake_in_a_crowd_is_enlarged(size):
 
     assert max(picture.shape) < 1500 and min(area((255, 0, 0)), area((0, 0, 255))) > 90 * 90
     assert min(area(LABEL_COLOUR), area(MODEL_COLOUR)) > 500
+
+
+def test_no_box_is_drawn_across_a_caption():
+    image = np.zeros((200, 200, 3), np.uint8)
+    boxes = np.array([[10, 10, 70, 190], [50, 100, 150, 150]], np.float32)
+    found = Detections(boxes, np.array([0.9, 0.5]), np.array([0, 1]), ["first", "second"])
+    alone = drawing.draw(image, Detections(boxes[1:], found.scores[1:], found.classes[1:], ["second"]))
+    caption = np.s_[92:100, 50:100]
+    assert alone[caption].any() and np.array_equal(drawing.draw(image, found)[caption], alone[caption])

@@ -48,12 +48,14 @@ def draw(
     pen = ImageDraw.Draw(picture)
     thickness = thickness or max(round(max(picture.size) / 400), 1)
     font_size = 7 + 4 * thickness
-    for number in reversed(range(len(found))):
+    order = range(len(found))[::-1]
+    for number in order:
+        pen.rectangle(found.boxes[number].tolist(), outline=colour(found.classes[number]), width=thickness)
+    if not names:
+        return np.asarray(picture)
+
+    for number in order:  # after all the boxes, so that no line crosses a caption
         box = found.boxes[number].tolist()
-        box_colour = colour(found.classes[number])
-        pen.rectangle(box, outline=box_colour, width=thickness)
-        if not names:
-            continue
         name = legible(found.names[number])
         caption = f"{name} {found.scores[number]:.2f}" if scores else name
         font = font_of(name, font_size)
@@ -61,7 +63,7 @@ def draw(
         # Above the box's left corner, as far as the picture allows.
         left = max(min(box[0], picture.width - width - 2), 0)
         top = max(box[1] - height - 1, 0)
-        pen.rectangle((left, top, left + width + 1, top + height + 1), box_colour)
+        pen.rectangle((left, top, left + width + 1, top + height + 1), colour(found.classes[number]))
         pen.text((left + 2, top), caption, "black", font)
     return np.asarray(picture)
 
