@@ -13,6 +13,7 @@ from PIL import Image
 
 _EMPTY_ELEMENTS = ("img", "input", "meta")
 _FIGURE = re.compile(r"[-+]?[\d,.]+(e[-+]\d+)?|n/a|")
+_FLAG = re.compile(r"(?<!\S)(--[a-z][a-z-]*)")
 _OPEN_ROWS = 20  # a longer table is folded after so many
 _LONG_TEXT = 24  # characters in a cell, from which its column is kept wide
 _PICTURE_SIDE = 1600  # pixels, at most
@@ -29,7 +30,7 @@ h1 { font-size: 1.7em; margin-bottom: 8px }
 h2 { margin: 40px 0 12px; padding-bottom: 4px; border-bottom: 1px solid var(--line); font-size: 1.3em }
 nav { display: flex; flex-wrap: wrap; gap: 2px 20px }
 a, summary { color: var(--accent); cursor: pointer; text-decoration: none } a:hover { text-decoration: underline }
-p, li { max-width: 56em } ol { padding-left: 1.4em } li { margin-bottom: 12px }
+p, li { max-width: 56em } ol { padding-left: 1.4em } li { margin-bottom: 12px } code { white-space: nowrap }
 pre { background: var(--faint); border: 1px solid var(--line); border-radius: 6px; padding: 8px 12px; margin: 6px 0;
   white-space: pre-wrap; user-select: all }
 dl { margin: 12px 0 } dd { margin: 0 } dt, .note { opacity: .72 } .note, figcaption { font-size: .92em }
@@ -83,8 +84,14 @@ def document(title: str, body: Iterable[str]) -> Markup:
     return Markup("<!DOCTYPE html>\n" + element("html", head, element("body", *body), lang="en") + "\n")
 
 
+def prose(text: str) -> Markup:
+    """Text in which no line ends inside a flag."""
+    pieces = _FLAG.split(text)
+    return join(element("code", piece) if _FLAG.fullmatch(piece) else piece for piece in pieces)
+
+
 def paragraph(*parts: str) -> Markup:
-    return element("p", *parts)
+    return element("p", *(part if isinstance(part, Markup) else prose(part) for part in parts))
 
 
 def note(*parts: str) -> Markup:

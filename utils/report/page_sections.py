@@ -84,7 +84,7 @@ def _difference(row: Json, reach: float) -> list[str]:
 
 def next_steps(advice: Sequence[Advice]) -> Iterator[Markup]:
     steps = [
-        element("li", element("b", action), " ", reason, element("pre", command) if command else "")
+        element("li", element("b", action), " ", markup.prose(reason), element("pre", command) if command else "")
         for action, reason, command in advice
     ]
     if steps:
@@ -160,7 +160,7 @@ def thresholds(outputs: Outputs) -> Iterator[Markup]:
         if row["class"] == rows[0]["class"]
     ]
     yield paragraph("What detect.py gives at each --conf-thres. ", link("thresholds.csv"), " has each class.")
-    table = markup.table(("confidence", "precision", "recall", "false an image"), cells)
+    table = markup.table(("confidence", "precision", "recall", "false positives an image"), cells)
     yield markup.side_by_side([table, *_pictures(outputs, {"F1_curve.png": "F1 by confidence"})])
 
 

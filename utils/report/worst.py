@@ -21,7 +21,7 @@ from boxwright.utils.system import ownership
 PATTERN = "[0-9][0-9]_*.jpg"
 WORDS = {"found": "found", "missed": "missed", "false": "false positive", "wrong_class": "wrong class"}
 
-_COLOURS = {"found": (120, 230, 120), "missed": LABEL_COLOUR, "false": MODEL_COLOUR, "wrong_class": (255, 90, 220)}
+_COLOURS = {"found": (20, 200, 60), "missed": LABEL_COLOUR, "false": MODEL_COLOUR, "wrong_class": (255, 90, 220)}
 _IMAGES = 16
 _MOST_STEM = 60  # characters of an image's name in that of its picture
 _WHOLE_SIDE = 880  # pixels, as are the following
