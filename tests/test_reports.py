@@ -134,7 +134,7 @@ def test_unused_classes_have_no_rows_and_no_columns(weights, trained, monkeypatc
     for file in root.glob("labels/val/*"):
         file.write_text("".join(f"{int(line[0]) + 11_997}{line[1:]}\n" for line in file.read_text().splitlines()))
     widths, apply = set(), val.Suppression.apply
-    monkeypatch.setattr(val.Suppression, "apply", lambda *given: widths.add(given[2].shape[2]) or apply(*given))
+    monkeypatch.setattr(val.Suppression, "apply", lambda *given, **_: widths.add(given[2].shape[2]) or apply(*given))
     monkeypatch.setattr(matplotlib.figure.Figure, "savefig", lambda *_, **__: None)
     result = val.run(weights=weights, data=root)
     assert widths == {3} and "does not know" not in capsys.readouterr().out
