@@ -36,6 +36,18 @@ _RECORD = np.dtype(
 )
 
 
+class ClassMatches(NamedTuple):
+    """What one class's AP is computed from, with the image of each part, so that images can be resampled.
+
+    An image is its place in the order of ids. Detections are sorted by falling score, and end at the last true one.
+    """
+
+    truth_images: Array  # (truths,)
+    images: Array  # (detections,)
+    true: Array  # (detections,) with a bit for each threshold
+    ignored: Array  # (detections,) likewise
+
+
 class _RecallScope(NamedTuple):
     area: int = ANY_AREA
     most_detections: int | None = None  # an image and class, if fewer than the cap
@@ -67,6 +79,7 @@ class Metrics:
     average_recall: dict[str, Array]  # (classes,) for each of COCO's six
     counts: Counts  # of the detections that mAP is measured on
     crowded_images: int  # with more objects of one class than `cap`
+    matches: dict[int, ClassMatches]  # of each class that has truths
     losses: dict[str, float] = field(default_factory=dict)
     milliseconds: dict[str, float] = field(default_factory=dict)  # an image, by stage
     mistakes: Mistakes | None = None  # of detect.py, where the validation is one to report on
@@ -142,6 +155,7 @@ class Scorer:
         self.image_count = image_count
         self.cap = cap
         self.records: dict[int, bytearray] = defaultdict(bytearray)  # by class
+        self.truth_images: dict[int, list[int]] = defaultdict(list)  # by class, the `id_rank` of each truth
         self.truths = np.zeros((len(names), len(AREA_RANGES)), np.int64)
         self.images = np.zeros(len(names), np.int64)
         self.crowded_images = 0
@@ -151,7 +165,7 @@ class Scorer:
 
         `id_rank` is the image's place in the order of ids, which decides between equal scores.
         """
-        self._count_truths(truths)
+        self._count_truths(id_rank, truths)
         order = np.argsort(-scores, kind="stable")
         ranks = matching.ranks_in_class(classes[order])
         within_cap = ranks < self.cap
@@ -169,6 +183,8 @@ class Scorer:
         """Add what another rank has scored."""
         for number in list(other.records):
             self.records[number] += other.records.pop(number)
+        for number, images in other.truth_images.items():
+            self.truth_images[number] += images
         self.truths += other.truths
         self.images += other.images
         self.crowded_images += other.crowded_images
@@ -181,11 +197,14 @@ class Scorer:
         average_recall = {key: np.full(class_count, np.nan) for key in _RECALL_SCOPES}
         true: dict[int, Array] = {}
         false: dict[int, Array] = {}
+        matches: dict[int, ClassMatches] = {}
         for number in {*np.flatnonzero(truths).tolist(), *self.records}:
             records = np.frombuffer(self.records[number], _RECORD)
             true[number], false[number] = _positives(records)
             if truths[number]:
-                average_precision[number] = _average_precision(records, self.truths[number])
+                order = np.argsort(records["key"], kind="stable")
+                average_precision[number] = _average_precision(records, order, self.truths[number])
+                matches[number] = _class_matches(records, order, self.truth_images[number])
                 for key, scope in _RECALL_SCOPES.items():
                     average_recall[key][number] = _average_recall(records, self.truths[number], scope)
         return Metrics(
@@ -198,13 +217,16 @@ class Scorer:
             average_recall=average_recall,
             counts=stack_counts(truths, true, false),
             crowded_images=self.crowded_images,
+            matches=matches,
         )
 
-    def _count_truths(self, truths: Labels) -> None:
+    def _count_truths(self, id_rank: int, truths: Labels) -> None:
         counted = matching.counted(truths)
         np.add.at(self.truths, truths.classes, counted)
         present, amounts = np.unique(truths.classes[counted[:, ANY_AREA]], return_counts=True)
         self.images[present] += 1
+        for number, amount in zip(present.tolist(), amounts.tolist(), strict=True):
+            self.truth_images[number] += [int(id_rank)] * amount
         if (amounts > self.cap).any():
             self.crowded_images += 1
 
@@ -231,7 +253,7 @@ def _scores(keys: Array) -> Array:
     return scores
 
 
-def _at_threshold(bits: Array, threshold: int) -> Array:
+def at_threshold(bits: Array, threshold: int) -> Array:
     is_set: Array = (bits & (1 << threshold)) > 0
     return is_set
 
@@ -239,19 +261,25 @@ def _at_threshold(bits: Array, threshold: int) -> Array:
 def _positives(records: Array) -> tuple[Array, Array]:
     """One class's true and false positives at IoU 0.5, above each of CONFIDENCES."""
     scores = _scores(records["key"])
-    is_true = _at_threshold(records["true"][:, ANY_AREA], _IOU_50)
-    is_ignored = _at_threshold(records["ignored"][:, ANY_AREA], _IOU_50)
+    is_true = at_threshold(records["true"][:, ANY_AREA], _IOU_50)
+    is_ignored = at_threshold(records["ignored"][:, ANY_AREA], _IOU_50)
     return count_above(scores[is_true]), count_above(scores[~is_true & ~is_ignored])
 
 
-def _average_precision(records: Array, truths: Array) -> Array:
-    """(area ranges, thresholds), from one class's records and its truths in each range."""
+def _class_matches(records: Array, order: Array, truth_images: list[int]) -> ClassMatches:
+    true = np.trim_zeros(records["true"][order, ANY_AREA], "b")
+    kept = order[: len(true)]
+    images = records["key"][kept].astype(np.uint32)  # a key's lower half
+    return ClassMatches(np.array(truth_images, np.uint32), images, true, records["ignored"][kept, ANY_AREA])
+
+
+def _average_precision(records: Array, order: Array, truths: Array) -> Array:
+    """(area ranges, thresholds), from one class's records, their order by key, and its truths in each range."""
     result = np.full((len(AREA_RANGES), len(THRESHOLDS)), np.nan)
-    order = np.argsort(records["key"], kind="stable")
     for area in np.flatnonzero(truths).tolist():
         true, ignored = records["true"][order, area], records["ignored"][order, area]
         for threshold in range(len(THRESHOLDS)):
-            is_true = _at_threshold(true, threshold)[~_at_threshold(ignored, threshold)]
+            is_true = at_threshold(true, threshold)[~at_threshold(ignored, threshold)]
             result[area, threshold] = _precision_by_recall(np.flatnonzero(is_true), truths[area]).mean()
     return result
 

@@ -1,0 +1,71 @@
+"""The time and the coverage of the interval of `val.py --against`, on simulated detectors.
+
+python benchmarks/comparison.py [time] [coverage]
+"""
+
+import dataclasses
+import sys
+import time
+
+import numpy as np
+from common import show
+from simulated import Skill, scenes, score_on
+
+from boxwright.utils.evaluation.comparison import compare_maps
+from boxwright.utils.evaluation.metrics import ClassMatches
+
+BETTER, WORSE = Skill(error=0.07), Skill(error=0.08)
+POPULATION = 6000  # images, on which the true difference is measured
+TRIALS = 300
+
+
+def time_at_cocos_size():
+    images = scenes(5000, classes=80, objects=7.3, crowd_share=0.012)
+    models = [
+        score_on(images, 80, dataclasses.replace(skill, false_positives=290), seed)
+        for seed, skill in enumerate((BETTER, WORSE))
+    ]
+    started = time.process_time()
+    compare_maps(*models)
+    seconds = time.process_time() - started
+    show(("images", "objects", "mAP50-95", "CPU seconds"), [(5000, models[0].truths.sum(), models[0].map, seconds)])
+
+
+def sample_of(metrics, chosen):
+    """The metrics of some of the images, without matching them again."""
+    from boxwright.utils.evaluation.metrics import _precision_by_recall
+
+    numbers = np.full(metrics.image_count, -1)
+    numbers[chosen] = np.arange(len(chosen))
+    truths, aps, matches = np.zeros_like(metrics.truths), np.full_like(metrics.average_precision, np.nan), {}
+    for number, whole in metrics.matches.items():
+        truth_images, kept = numbers[whole.truth_images], numbers[whole.images] >= 0
+        part = ClassMatches(truth_images[truth_images >= 0], numbers[whole.images][kept], *(x[kept] for x in whole[2:]))
+        if len(part.truth_images):
+            truths[number], matches[number] = len(part.truth_images), part
+            hits = (np.flatnonzero(part.true >> bit & 1) for bit in range(10))
+            aps[number] = [_precision_by_recall(places, truths[number]).mean() for places in hits]
+    return dataclasses.replace(metrics, image_count=len(chosen), truths=truths, average_precision=aps, matches=matches)
+
+
+def coverage():
+    """How often the interval from a small sample holds the difference on a large population."""
+    images = scenes(POPULATION, classes=3, objects=4)
+    models = [score_on(images, 3, skill, seed) for seed, skill in enumerate((BETTER, WORSE))]
+    true = compare_maps(*models, resamples=20)
+    random, rows = np.random.default_rng(0), []
+    for size in (10, 30, 100):
+        covered = np.full((TRIALS, len(true)), np.nan)
+        for trial in range(TRIALS):
+            chosen = random.choice(POPULATION, size, replace=False)
+            found = compare_maps(*(sample_of(metrics, chosen) for metrics in models))
+            for column, (row, wanted) in enumerate(zip(found, true, strict=True)):
+                if not np.isnan(row.low):
+                    covered[trial, column] = row.low <= wanted.difference <= row.high
+        rows.append((size, *(f"{share:.1%}" for share in np.nanmean(covered, 0))))
+    show(("images", "all", *(f"a class of {truths / POPULATION:.1f} an image" for truths in models[0].truths)), rows)
+
+
+if __name__ == "__main__":
+    for stage in sys.argv[1:] or ("time", "coverage"):
+        {"time": time_at_cocos_size, "coverage": coverage}[stage]()

@@ -1,0 +1,124 @@
+"""The report of `val.py --against`: a table, a few sentences, and the images that changed most."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from boxwright.utils.data.split import Split
+from boxwright.utils.evaluation.comparison import FEWEST_IMAGES, Difference, compare_maps
+from boxwright.utils.evaluation.metrics import Metrics
+from boxwright.utils.evaluation.mistakes import Mistakes
+from boxwright.utils.report import tables
+from boxwright.utils.report.validation_plots import unlike_any_class
+from boxwright.utils.system import console, files
+
+_COLUMNS = ("map_a", "map_b", "difference", "low", "high")
+_MOST_CLASSES = 50  # on the console
+_CHANGED_IMAGES = 20
+_NAMED_IMAGES = 3  # in a sentence
+_FEW_IMAGES = 30  # below which the interval is known to be too narrow
+_SEEDS = (
+    "The interval covers only the choice of images. The noise between seeds is not in it: two runs of one command "
+    "differ too, so repeat the training with another --seed before you trust a small gain."
+)
+
+
+def report_comparison(
+    folder: Path, split: Split, a: Metrics, b: Metrics, weights: tuple[str, str], every_class: bool = False
+) -> dict[str, Any]:
+    """Show and write how model A differs from model B. Returns the content of `comparison.json`."""
+    assert a.mistakes is not None and b.mistakes is not None
+    overall, *differences = compare_maps(a, b)
+    by_class = dict(zip(a.names, differences, strict=True))
+    labelled = {name: row for name, row in by_class.items() if not np.isnan(row.a)}
+    changed = _changed_images(split, a.mistakes, b.mistakes)
+    sentences = [f"A is {weights[0]}, and B is {weights[1]}.", _verdict(overall, a.image_count)]
+    if labelled:
+        sentences += [*_about_classes(labelled), _SEEDS]
+    sentences.append(_about_images(changed, a.mistakes.confidence))
+
+    first_row = {unlike_any_class("all", a.names): overall}
+    _show(first_row | labelled if every_class or 1 < len(labelled) <= _MOST_CLASSES else first_row)
+    console.say("\n".join(sentences))
+
+    rows = first_row | by_class
+    cells = ((name, *_figures(row)) for name, row in rows.items())
+    tables.write_csv(folder / "comparison.csv", ("class", *_COLUMNS), cells)
+    content = {
+        "weights_a": weights[0],
+        "weights_b": weights[1],
+        **_as_json(overall),
+        "per_class": {name: _as_json(row) for name, row in by_class.items()},
+        "sentences": sentences,
+        "changed_images": changed,
+    }
+    files.write_json(folder / "comparison.json", content)
+    return content
+
+
+def _figures(row: Difference) -> tuple[float, ...]:
+    return row.a, row.b, row.difference, row.low, row.high
+
+
+def _as_json(row: Difference) -> dict[str, float | None]:
+    return {column: None if np.isnan(value) else value for column, value in zip(_COLUMNS, _figures(row), strict=True)}
+
+
+def _show(rows: Mapping[str, Difference]) -> None:
+    cells = [
+        (name, *("n/a" if np.isnan(value) else f"{value:.3f}" for value in _figures(row))) for name, row in rows.items()
+    ]
+    console.table([("mAP50-95", "A", "B", "A - B", "low", "high"), *cells], ">")
+
+
+def _verdict(overall: Difference, image_count: int) -> str:
+    if np.isnan(overall.a):
+        return "This split has no labels, so there is no mAP to compare."
+    difference = f"mAP50-95 of A minus B is {overall.difference:+.3f}"
+    if np.isnan(overall.low):
+        return f"{difference}. Fewer than {FEWEST_IMAGES} images have labels, too few to tell that from noise."
+    difference += f", with a 95% interval of {overall.low:+.3f} to {overall.high:+.3f}"
+    noise = f"the noise of this sample of {console.count(image_count, 'image')}"
+    if overall.is_beyond_noise:
+        verdict = f"{'A' if overall.low > 0 else 'B'} is better, by more than {noise}: {difference}."
+    else:
+        verdict = f"The difference is within {noise}: {difference}."
+    if image_count < _FEW_IMAGES:
+        verdict += " With so few images, the interval tends to be too narrow."
+    return verdict
+
+
+def _about_classes(labelled: Mapping[str, Difference]) -> Iterator[str]:
+    largest_first = sorted(labelled, key=lambda name: -abs(labelled[name].difference))
+    better_on = {
+        "A": [name for name in largest_first if labelled[name].low > 0],
+        "B": [name for name in largest_first if labelled[name].high < 0],
+    }
+    claims = [f"{model} is better on {console.listing(names)}" for model, names in better_on.items() if names]
+    if claims and len(labelled) > 1:
+        yield f"Beyond the noise, {', and '.join(claims)}. By chance alone, one class in 20 would be named here."
+
+
+def _changed_images(split: Split, a: Mistakes, b: Mistakes) -> list[dict[str, Any]]:
+    """Those whose counts of mistakes differ most, either way."""
+    in_a, in_b = a.by_image, b.by_image
+    changes = np.abs(in_a - in_b)
+    return [
+        {"image": split.path(image), "mistakes_a": int(in_a[image]), "mistakes_b": int(in_b[image])}
+        for image in np.argsort(-changes, kind="stable")[:_CHANGED_IMAGES].tolist()
+        if changes[image]
+    ]
+
+
+def _about_images(changed: list[dict[str, Any]], confidence: float) -> str:
+    if not changed:
+        return f"At confidence {confidence:g}, both make as many mistakes in every image."
+    named = [
+        f"{Path(row['image']).name} ({row['mistakes_a']} against {row['mistakes_b']})"
+        for row in changed[:_NAMED_IMAGES]
+    ]
+    return (
+        f"The images that changed most, by A's mistakes against B's at confidence {confidence:g}: {', '.join(named)}."
+    )
