@@ -1,62 +1,121 @@
 """Measure a detector on a dataset: its mAP by COCO's rules, then the mistakes of detect.py, then the reports."""
 
 import dataclasses
+import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from boxwright.models.inference.class_matching import match_classes
 from boxwright.models.inference.detect_pass import DetectPass
 from boxwright.models.inference.evaluation import measure_map, open_loader
 from boxwright.models.inference.loading import open_predictor
+from boxwright.models.inference.predictor import Predictor
 from boxwright.models.inference.suppression import Suppression
+from boxwright.models.transfer import match_names
 from boxwright.utils.data.dataset import SINGLE_CLASS, DataChoice, Dataset, load_dataset
-from boxwright.utils.errors import InputError
+from boxwright.utils.data.samples.batches import ValidationBatches
+from boxwright.utils.data.split import Split
+from boxwright.utils.errors import InputError, blame
+from boxwright.utils.evaluation.audit import Auditor
+from boxwright.utils.evaluation.metrics import Metrics
 from boxwright.utils.media.split_outputs import OnImage, coco_results, label_files
 from boxwright.utils.options import cli
 from boxwright.utils.options.fields import parse
 from boxwright.utils.options.val import ValOptions
-from boxwright.utils.report import validation
+from boxwright.utils.report import comparison, page, suspects, validation
 from boxwright.utils.system import console, files, hardware, interrupts, ownership
 from boxwright.utils.system.dist import World
 
 
+class Model(NamedTuple):
+    """A predictor, and the dataset's number for each of its classes that the dataset has."""
+
+    predictor: Predictor
+    class_numbers: dict[int, int]
+
+
+class Measurement(NamedTuple):
+    metrics: Metrics
+    batches: ValidationBatches
+    detect_pass: DetectPass
+
+
 def run(**options: Any) -> dict[str, Any]:
-    """Validate. The options are the flags' names. Returns the content of `metrics.json`, and its folder as `folder`."""
+    """Validate. The options are the flags' names. Returns the content of `metrics.json`, and its folder as `folder`.
+
+    With `against`, the content of `comparison.json` is there too, as `comparison`.
+    """
     config = ValOptions(**parse(ValOptions, options))
-    world = World()
     device = hardware.select_device(config.device)
-    with interrupts.unwinding("The reports are incomplete."), hardware.configured(device, world.cpus):
+    with interrupts.unwinding("The reports are incomplete."), hardware.configured(device, World().cpus):
         predictor = open_predictor(config, config.augment)
         single_class = config.single_cls or predictor.names == (SINGLE_CLASS,)
         dataset = open_dataset(config, predictor.network.trained_on, single_class)
         split = dataset.splits[config.split]
-        class_numbers = match_classes(predictor.names, dataset.names, split, single_class)
-        console.say(f"{config.weights} at {predictor.framing}, on {hardware.device_name(device)}")
+        model = introduce(config.weights, predictor, dataset, split, single_class)
+        rival = open_rival(config, dataset, single_class) if config.against else None
         console.say(f"{config.split}: {console.count(len(split), 'image')}, {dataset.origin(config.split)}")
         folder = files.output_folder(config.project, config.name, config.exist_ok, writes=ownership.VALIDATION_FILES)
 
-        for_map = predictor.renamed(dataset.names, class_numbers)
-        for_map.suppression = map_suppression(config)
-        with (
-            open_loader(predictor, split, config.batch_size, config.workers, world) as loader,
-            open_writers(config, dataset, folder) as writers,
-        ):
-            metrics = measure_map(for_map, loader, world, cap=config.metric_cap, on_image=writers, timed=True)
-        assert metrics is not None
+        auditor = Auditor(split, model.class_numbers.values())
+        with open_writers(config, dataset, folder) as on_image:
+            if config.audit:
+                on_image.append(auditor.add)
+            metrics, batches, detect_pass = measure(config, model, dataset, on_image)
+        remove_earlier_reports(folder)
+        validation.report(folder, metrics, batches, detect_pass.detections if config.draws else None, config.verbose)
+        stages = ", ".join(f"{stage} {value:.1f}" for stage, value in metrics.milliseconds.items())
+        console.say(f"Milliseconds an image: {stages}")
+        result = metrics.summary() | {"folder": folder}
 
-        detect_pass = DetectPass(predictor, split, config.batch_size, detect_suppression(config))
-        detect_pass.rename(dataset.names, class_numbers)
-        metrics.mistakes = detect_pass.count_mistakes(world)
-
-        detect = None if config.task == "speed" else detect_pass.detections
-        validation.report(folder, metrics, loader.maker, detect, every_class=config.verbose)
-    stages = ", ".join(f"{stage} {value:.1f}" for stage, value in metrics.milliseconds.items())
-    console.say(f"Milliseconds an image: {stages}")
+        if config.audit:
+            suspects.report_suspects(folder, auditor.suspects(), split, dataset.names, pictures=config.draws)
+        if rival:
+            other = measure(config, rival, dataset).metrics
+            weights = (config.weights, config.against)
+            result["comparison"] = comparison.report_comparison(folder, split, metrics, other, weights, config.verbose)
+        if config.draws:
+            data = config.data or predictor.network.trained_on.data
+            page.write_page(folder, weights=config.weights, data=data, split=config.split, flags=model_flags(config))
     console.say(f"The reports are in {folder}.")
-    return metrics.summary() | {"folder": folder}
+    return result
+
+
+def measure(config: ValOptions, model: Model, dataset: Dataset, on_image: Sequence[OnImage] = ()) -> Measurement:
+    """Go over the split twice: for mAP, whose detections `on_image` is given, and for the mistakes of detect.py."""
+    world = World()
+    split = dataset.splits[config.split]
+    for_map = model.predictor.renamed(dataset.names, model.class_numbers)
+    for_map.suppression = map_suppression(config)
+    with open_loader(model.predictor, split, config.batch_size, config.workers, world) as loader:
+        metrics = measure_map(for_map, loader, world, cap=config.metric_cap, on_image=on_image, timed=True)
+    assert metrics is not None
+
+    detect_pass = DetectPass(model.predictor, split, config.batch_size, detect_suppression(config))
+    detect_pass.rename(dataset.names, model.class_numbers)
+    metrics.mistakes = detect_pass.count_mistakes(world)
+    return Measurement(metrics, loader.maker, detect_pass)
+
+
+def introduce(weights: str, predictor: Predictor, dataset: Dataset, split: Split, single_class: bool) -> Model:
+    """Say how a model will run, and match its classes. One that --classes has renamed or merged follows its labels."""
+    console.say(f"{weights} at {predictor.framing}, on {hardware.device_name(predictor.device)}")
+    names = [name if name in dataset.names else dataset.new_names.get(name, name) for name in predictor.names]
+    numbers = match_classes(names, dataset.names, split, single_class)
+    if single_class and dataset.spec.classes:  # only the chosen classes become one, if the model tells them apart
+        numbers = dict.fromkeys(match_names(predictor.names, list(dataset.new_names)), 0) or numbers
+    return Model(predictor, numbers)
+
+
+def open_rival(config: ValOptions, dataset: Dataset, single_class: bool) -> Model:
+    """The model of --against. It runs by the same flags, and otherwise as it was trained."""
+    predictor = open_predictor(dataclasses.replace(config, weights=config.against, cfg=""), config.augment)
+    single_class = single_class or (predictor.names == (SINGLE_CLASS,) and len(dataset.names) == 1)
+    with blame(config.against):
+        return introduce(config.against, predictor, dataset, dataset.splits[config.split], single_class)
 
 
 def map_suppression(config: ValOptions) -> Suppression:
@@ -91,15 +150,21 @@ def open_dataset(config: ValOptions, trained_on: DataChoice, single_class: bool)
         raise InputError("these weights do not say which dataset they were trained on", "Give --data.")
     needed = [config.split]
     is_new = os.path.abspath(source) != trained_on.data
-    dataset = load_dataset(
+    load = functools.partial(
+        load_dataset,
         source,
         needed,
-        classes=config.classes or (() if is_new else trained_on.classes),
         holdout=trained_on.holdout,
         single_class=single_class,
         trust_index=config.trust_index,
         is_new=is_new,
     )
+    try:
+        dataset = load(classes=config.classes or trained_on.classes)
+    except InputError:
+        if config.classes or not (is_new and trained_on.classes):
+            raise
+        dataset = load()  # training's choice fits a copy of its dataset, but this one has other classes
     dataset.check(needed, config.skip_bad)
     return dataset
 
@@ -116,6 +181,26 @@ def open_writers(config: ValOptions, dataset: Dataset, folder: Path) -> Iterator
             path = folder / f"{Path(config.weights).stem}_predictions.json"
             writers.append(stack.enter_context(coco_results(path, split, dataset.category_ids(config.split))))
         yield writers
+
+
+def remove_earlier_reports(folder: Path) -> None:
+    """In a folder that is used again, they would be taken for this validation's."""
+    for path in ownership.own_files(folder, ownership.VALIDATION_FILES):
+        path.unlink()
+
+
+def model_flags(config: ValOptions) -> list[str]:
+    """Those of this command that val.py and detect.py need again, to give the same boxes."""
+    flags = ["--imgsz", *map(str, config.imgsz)] if config.imgsz else []
+    if config.tile is not None:
+        flags += ["--tile", str(config.tile)]
+    if config.cfg:
+        flags += ["--cfg", config.cfg]
+    if config.plugin:
+        flags += ["--plugin", config.plugin]
+    if config.end_to_end:
+        flags.append("--end-to-end")
+    return flags
 
 
 def main() -> None:

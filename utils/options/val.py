@@ -40,6 +40,11 @@ class ValOptions(PredictOptions):
         high=30000,
     )
     metric_cap: int = option(100, METRIC_CAP, "Prediction", low=1, high=30000)
+    audit: bool = option(False, "list the labels that are likeliest to be wrong or missing, in suspects.csv", "Output")
+    against: str = option(
+        "", "other weights to score on the same images, with an interval for the difference", "Output", metavar="FILE"
+    )
+    noplots: bool = option(False, "draw no pictures, and write no report.html", "Output")
     verbose: bool = option(False, "list every class, even if there are more than 50", "Output")
     save_json: bool = option(False, "write the detections in COCO's result format", "Output")
     project: str = option("runs/val", "folder of the output folders", "Output")
@@ -48,3 +53,7 @@ class ValOptions(PredictOptions):
     def split(self) -> str:
         """The name of the split that --task means."""
         return "val" if self.task == "speed" else self.task
+
+    @property
+    def draws(self) -> bool:
+        return not self.noplots and self.task != "speed"
