@@ -18,13 +18,13 @@ from boxwright.utils.plugin import Plugin
 from boxwright.utils.report import drawing, plots
 from boxwright.utils.run.dataset import NEEDED
 from boxwright.utils.run.folder import RunFolder
-from boxwright.utils.system import files, hardware
+from boxwright.utils.system import console, files, hardware
 from boxwright.utils.system.dist import World
 from boxwright.utils.training.data_wait import DataWait, waiting_remedy
 from boxwright.utils.training.recipe import Recipe
 
 _BATCH_PICTURES = 3
-_RECENT_IMAGES_MEMORY = 0.25  # of what is available, for the partners of uncached mosaics
+_DECODED_IMAGES_MEMORY = 0.25  # of what is available, for uncached images that more windows or mosaics will want
 # A val split stays on the device if a rank's part of it takes at most so many bytes, and this share of those free.
 _KEPT_VAL_BYTES, _KEPT_VAL_SHARE = 1 << 30, 0.05
 
@@ -64,9 +64,14 @@ class Feed:
             rect=config.rect,
             multi_scale=config.multi_scale,
         )
-        memory = int(hardware.available_memory() * _RECENT_IMAGES_MEMORY / world.local_size)
+        memory = int(hardware.available_memory() * _DECODED_IMAGES_MEMORY / world.local_size)
         own_augment = PluginAugment(plugin, len(dataset.names)) if plugin.augment else None
         self.batches = TrainingBatches(store, sampler, recipe.hyp, world, memory, own_augment)
+        if framing.tile and not store.cached and not config.check and self.batches.window_bytes > memory:
+            console.notice(
+                f"the images that windows are being cut from take {console.size(self.batches.window_bytes)} and may "
+                f"have {console.size(memory)}, so some are decoded for each window. --cache disk would be faster."
+            )
 
         letterbox = framing.shrinking if framing.tile else Letterbox(framing.canvas, stride, VALIDATION_MARGIN)
         self.val_batches = ValidationBatches(val_store, letterbox, 2 * len(self.batches.slots))
@@ -106,4 +111,5 @@ class Feed:
         plots.labels(folder / "labels.jpg", store.split, self._boxes_by_class, self.batches.sampler.framing)
         for number in range(min(_BATCH_PICTURES, self.recipe.batches)):
             drawing.write_batch(folder / f"train_batch{number}.jpg", self.batches[self.recipe.epoch(0), number], names)
+        self.batches.decoded.keep_only(())  # the workers keep their own
         drawing.write_turned(folder / "turned", self.dataset)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from boxwright.utils.boxes import Array
 from boxwright.utils.data.samples import windows
+from boxwright.utils.data.samples.decoded import DecodedImages
 from boxwright.utils.data.samples.image_cache import ImageStore
 from boxwright.utils.data.samples.plan import Plan, Source, plan_sample, plan_targets, source_count
 from boxwright.utils.data.samples.plugin_augment import PluginAugment
@@ -22,7 +23,6 @@ from boxwright.utils.options.hyp import Hyp
 from boxwright.utils.system.dist import World
 
 VALIDATION_MARGIN = 0.5  # strides of padding, as YOLOv5 validates with
-_MOSAIC_IMAGES = 4
 _STAND_IN_TRIES = 50
 _KEPT_SOURCES = 4096  # images whose labels are kept ready for planning: all of a small dataset, and a few MB at most
 
@@ -61,23 +61,21 @@ class TrainingBatches:
         share = sampler.batch_size // world.size
         self.slots = range(world.rank * share, (world.rank + 1) * share)
         self._sources: dict[int, Source] = {}
-        # Decoded images that later samples will want, oldest first, and how many of them a worker may keep.
-        self.recent: dict[int, Array] = {}
-        self._memory = memory
+        self.memory = 0 if store.cached else memory  # bytes of decoded images, for all of this rank's workers
         self.share_memory_among(1)
 
     def share_memory_among(self, workers: int) -> None:
-        fitting, share = self._memory // self.store.largest_bytes // workers, len(self.slots)
+        """Start anew as one of so many workers."""
+        self.decoded = DecodedImages(self.memory // workers)
+        share = len(self.slots)
         uses_lags = self.hyp.mosaic and not self.sampler.rect and self.sampler.batch_count > PARTNER_LAGS[-1]
-        if self.store.cached:
-            self.capacity = 0
-        elif self.sampler.framing.tile:
-            lanes = windows.LANES // math.gcd(windows.LANES, workers)  # that one worker serves
-            self.capacity = min(2 * lanes * max(share, _MOSAIC_IMAGES), fitting)
-        elif uses_lags:
-            self.capacity = min(PARTNER_LAGS[-1] * share // workers, fitting) + share
-        else:
-            self.capacity = 0
+        self._partner_count = PARTNER_LAGS[-1] * share // workers + share if uses_lags else 0
+
+    @property
+    def window_bytes(self) -> int:
+        """About what it takes to keep each image decoded until its last window has been cut."""
+        at_once = min(windows.LANES * len(self.slots), len(self.store.split))
+        return at_once * int(self.store.starts[-1]) // len(self.store.split)
 
     @property
     def batch_bytes(self) -> int:
@@ -92,6 +90,8 @@ class TrainingBatches:
         epoch, batch = key
         (width, height), frame = self.sampler.shape(epoch, batch)
         pixels: Array = np.ndarray((len(self.slots), height, width, 3), np.uint8, memory)
+        if self.sampler.framing.tile:
+            self.decoded.keep_only(windows.under_way(self.sampler.order(epoch), batch))
         plans, sources = [], []
         unreadable: list[str] = []
         for at, slot in enumerate(self.slots):
@@ -123,11 +123,12 @@ class TrainingBatches:
     def _parts(self, loaded: list[tuple[int, Array]], random: np.random.Generator) -> list[tuple[Source, Array]]:
         """What a sample is made of: its images, or a window of each."""
         framing = self.sampler.framing
-        for image, pixels in loaded if framing.tile else loaded[:1]:
-            self._remember(image, pixels)
         whole = [(self._source(image, pixels), pixels) for image, pixels in loaded]
         if not framing.tile:
+            self.decoded.add_as_newest(*loaded[0], most=self._partner_count)
             return whole
+        for image, pixels in loaded:
+            self.decoded.add_if_room(image, pixels)
         side = min(framing.tile, framing.long_side)  # in the store's pixels, which are never enlarged
         return [windows.cut_window(source, pixels, side, random) for source, pixels in whole]
 
@@ -151,7 +152,8 @@ class TrainingBatches:
         for image in wanted:
             for _ in range(_STAND_IN_TRIES):
                 try:
-                    yield image, self.recent[image] if image in self.recent else self.store.get(image)
+                    pixels = self.decoded.get(image)
+                    yield image, self.store.get(image) if pixels is None else pixels
                     break
                 except InputError as error:
                     unreadable.append(str(error))
@@ -160,13 +162,6 @@ class TrainingBatches:
                     image = stand_ins[-1]
             else:
                 raise Failure(f"the dataset can no longer be read. Check its disk. The last attempt: {unreadable[-1]}")
-
-    def _remember(self, image: int, pixels: Array) -> None:
-        if self.capacity:
-            self.recent.pop(image, None)
-            self.recent[image] = pixels
-            while len(self.recent) > self.capacity:
-                del self.recent[next(iter(self.recent))]
 
     def _source(self, image: int, pixels: Array) -> Source:
         if image in self._sources:

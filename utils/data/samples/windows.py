@@ -11,8 +11,8 @@ LANES = 4
 
 
 def window_counts(sizes: Array, tile: int) -> Array:
-    """For (n, 2) sizes of images, as many windows as make up each one's area."""
-    counts: Array = np.ceil(sizes.prod(1, dtype=np.int64) / tile**2).astype(np.int64)
+    """For (n, 2) sizes of images, as many windows as make up each one's area. A strip counts as a window wide."""
+    counts: Array = np.ceil(sizes.clip(min=tile).prod(1, dtype=np.int64) / tile**2).astype(np.int64)
     return counts
 
 
@@ -29,6 +29,11 @@ def deal(images: Array, batch_count: int, batch_size: int) -> Array:
         stretch, remaining = np.split(remaining, [batches.size])
         batches[:] = stretch.reshape(batch_size, len(batches)).T
     return order
+
+
+def under_way(order: Array, batch: int) -> set[int]:
+    """The images that the lanes are at, from this batch on. Those that came before them have had their windows."""
+    return set(order[batch : batch + LANES].ravel().tolist())
 
 
 def cut_window(whole: Source, pixels: Array, side: int, random: np.random.Generator) -> tuple[Source, Array]:
