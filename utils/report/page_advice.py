@@ -53,6 +53,8 @@ def _on_data(outputs: Outputs) -> Iterator[Advice]:
         if count and not outputs.duplicates.length:
             shared = f"{pair} share {console.count(count, 'image')}, byte for byte, which flatters mAP."
             yield Advice("Keep the splits apart.", shared)
+    if tile_advice := outputs.dataset.get("tile_advice"):
+        yield Advice("Train by tiles.", tile_advice)
     for warning in outputs.dataset.get("warnings", []):
         yield Advice("", warning)
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from boxwright.utils.boxes import to_centres
+from boxwright.utils.data.checks.tiny_boxes import SMALL, tile_advice
 from boxwright.utils.data.dataset import Dataset
 from boxwright.utils.data.sources.record import BAD_LABEL, FINDINGS, REGULAR
 from boxwright.utils.data.sources.refusals import list_findings
@@ -15,7 +16,6 @@ from boxwright.utils.framing import Framing
 from boxwright.utils.system import console, files
 
 TOO_SMALL = 2  # pixels of a side at the training size, at or below which augmentation drops a box
-SMALL = 8  # the finest stride of the usual models
 _MOST_TOO_SMALL_SHARE = 0.05  # of the training boxes, without a warning
 _SHOWN_FINDINGS = 10
 
@@ -25,7 +25,8 @@ def summarise(dataset: Dataset, framing: Framing) -> dict[str, Any]:
     splits = {name: _summarise(split, dataset.names, framing) for name, split in dataset.splits.items()}
     pairs = itertools.combinations(dataset.splits.values(), 2)
     shared = {f"{first.name} and {second.name}": _count_shared(first, second) for first, second in pairs}
-    return {"names": list(dataset.names), "splits": splits, "shared_images": shared}
+    advice = tile_advice(dataset.splits["train"], framing)
+    return {"names": list(dataset.names), "splits": splits, "shared_images": shared, "tile_advice": advice}
 
 
 def show(dataset: Dataset, summary: dict[str, Any]) -> None:
@@ -51,7 +52,9 @@ def show(dataset: Dataset, summary: dict[str, Any]) -> None:
         if missing and split["boxes"]:
             console.notice(f"{name} has no box of: {console.listing(missing)}.")
     train = summary["splits"]["train"]
-    if train["too_small"] > _MOST_TOO_SMALL_SHARE * train["boxes"]:
+    if summary["tile_advice"]:
+        console.warn(summary["tile_advice"])
+    elif train["too_small"] > _MOST_TOO_SMALL_SHARE * train["boxes"]:
         console.warn(
             f"{train['too_small']:,} training boxes are {TOO_SMALL} px or less at this --imgsz, too small to learn."
         )
