@@ -216,7 +216,7 @@ def fit(run: Run, callbacks: list[OnEpoch]) -> None:
     run.saver.save_progress()
     folder.writer.wait()  # a disk that cannot take a checkpoint shows now, and no worker is forked in mid-write
     console.say(f"{'Resuming' if folder.saved else 'Training'} in {folder.path}")
-    if hint := lines.pretraining_hint(config.weights, config.data, run.recipe.image_count):
+    if hint := lines.pretraining_hint(config.is_pretrained, config.data, run.recipe.image_count):
         console.notice(hint)
 
     with closing(Board(folder.path, progress.epoch, wanted=folder.keeps_records)) as board:
@@ -357,7 +357,7 @@ def finish(run: Run) -> None:
     folder.set_status("finished", reason)
 
     val_images = Path(run.val_loader.maker.store.split.path(0)).parent
-    hint = lines.pretraining_hint(config.weights, config.data, run.recipe.image_count)
+    hint = lines.pretraining_hint(config.is_pretrained, config.data, run.recipe.image_count)
     lines.what_next(weights_file, val_images, config.plugin if run.setup.plugin.blocks else "", hint)
 
 
@@ -365,8 +365,8 @@ def model_facts(config: TrainOptions, hyp: Hyp, dataset: Dataset) -> ModelFacts:
     """What a search needs to know of the model that its trials will build."""
     model = build_model(config, hyp, dataset, load_plugin(config.plugin))
     digest = model.architecture_digest()
-    if config.weights:
-        digest.update(files.sha256(Path(config.weights).expanduser()).encode())
+    for name in filter(None, (config.weights, config.backbone_file)):
+        digest.update(files.sha256(Path(name).expanduser()).encode())
     return ModelFacts(model.head.hyp_group, model.framing, digest.hexdigest())
 
 

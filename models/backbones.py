@@ -12,9 +12,9 @@ from boxwright.models.detector import Detector
 from boxwright.models.layers import MAX_PARAMETERS, parameter_count
 from boxwright.utils.data import cache
 from boxwright.utils.errors import InputError, as_failure, suggest
+from boxwright.utils.options.common import RANDOM_BACKBONE
 from boxwright.utils.system import console, files
 
-NO_WEIGHTS = "none"
 _HUB_FILE = "model.safetensors"
 _DETAIL_LENGTH = 200  # of a library's message within ours
 
@@ -76,7 +76,7 @@ def load_weights(model: Detector, file: str) -> None:
     backbone, name = model.backbone, model.spec.backbone
     assert backbone is not None
     with torch.random.fork_rng(devices=[]):
-        if file == NO_WEIGHTS:
+        if file == RANDOM_BACKBONE:
             origin = "random weights"
         elif file:
             path = Path(file).expanduser()
@@ -87,17 +87,18 @@ def load_weights(model: Detector, file: str) -> None:
         else:
             backbone.load_classifier(_read(_fetch(name)))
             origin = f"the model hub's weights, whose licence timm gives as {_card(name).license or 'unknown'}"
-    console.say(f"Backbone: {name} is layer 0, with {parameter_count(backbone):,} parameters and {origin}.")
+    size = f"{parameter_count(backbone):,} parameters"
+    console.say(f"Backbone: {name}, with {size} and {origin}. It is one layer: --freeze 1 freezes it.")
 
 
 def _fetch(name: str) -> Path:
-    """The weights from the hub's cache, which is filled first if it lacks them. One process downloads, and others wait."""
+    """The weights from the hub's cache, filled first if it lacks them. One process downloads, and others wait."""
     import huggingface_hub
 
     card = _card(name)
     if not card.hf_hub_id:
         cause = f"the model hub has no weights for {name}"
-        raise InputError(cause, f"Give --backbone-weights a file, or '{NO_WEIGHTS}' for random ones.")
+        raise InputError(cause, f"Give --backbone-weights a file, or '{RANDOM_BACKBONE}' for random ones.")
     repository, file = card.hf_hub_id, card.hf_hub_filename or _HUB_FILE
     huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True
     with files.locked(cache.folder() / "weights.lock"):
@@ -107,7 +108,7 @@ def _fetch(name: str) -> Path:
         console.say(f"Fetching {file} of {repository} from the model hub.")
         try:
             return Path(huggingface_hub.hf_hub_download(repository, file))
-        except Exception as error:  # the client's errors have no common base, and its HTTP library has changed twice
+        except Exception as error:  # the client's errors have no common base
             cause = f"{file} of {repository} could not be fetched: {_detail(error.__cause__ or error)}"
             remedy = "Check the network, or fetch that file elsewhere and give it as --backbone-weights."
             raise InputError(cause, remedy) from None

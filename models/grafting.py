@@ -1,8 +1,8 @@
 """Putting a timm model under the neck and head of any ModelSpec.
 
-Every layer keeps its number, and the neck its channels, so that a neck and head can be transferred from --weights. Layer
-0 becomes the timm model. Each layer of the old backbone that is read later becomes a projection of one of its maps, and
-the others do nothing.
+Every layer keeps its number, and the neck its channels, so that a neck and head can be transferred from --weights.
+Layer 0 becomes the timm model. Each layer of the old backbone that is read later becomes a projection of one of its
+maps, and the others do nothing.
 """
 
 import dataclasses

@@ -51,11 +51,9 @@ def prepare(start: Start, hyp: Hyp, dataset: Dataset) -> Detector:
                 model = Detector(spec.with_head(fitted), dataset.names, plugin=start.plugin)
     model.framing = framing
     notice_unused(hyp, model.head.hyp_group)
-    inherits_backbone = source is not None and source.spec.backbone == spec.backbone
-    if source and not inherits_backbone:  # tensors of two backbones may have the same names by chance
-        state = {key: tensor for key, tensor in state.items() if not key.startswith("layers.0.")}
     if source:
         transfer(source, state, model)
+    inherits_backbone = source is not None and source.spec.backbone == spec.backbone
     if start.backbone and (start.backbone_weights or not inherits_backbone):
         backbones.load_weights(model, start.backbone_weights)
     return model

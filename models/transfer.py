@@ -6,6 +6,7 @@ from torch import Tensor
 
 from boxwright.models.detector import Detector
 from boxwright.models.heads.base import ClassRows
+from boxwright.models.layers import parameter_count
 from boxwright.utils.system import console
 
 _LITTLE = 0.5  # of the parameters, below which a transfer is probably a mistake
@@ -23,6 +24,10 @@ _COCO_SPELLINGS = {
 def transfer(source: Detector, state: Mapping[str, Tensor], model: Detector) -> None:
     """Copy every tensor that fits, and the head's rows of the classes that both models have. Says what was copied."""
     own, parameters = model.state_dict(), dict(model.named_parameters())
+    total, part = model.parameter_count, ""
+    if model.backbone and model.spec.backbone != source.spec.backbone:  # two backbones may share names by chance
+        own = {key: tensor for key, tensor in own.items() if not key.startswith("layers.0.")}
+        total, part = total - parameter_count(model.backbone), " of the neck and head"
     classes = match_names(source.names, model.names)
     layouts, source_layouts = model.head.class_rows(), source.head.class_rows()
     copied, has_copied_rows = 0, False
@@ -38,8 +43,8 @@ def transfer(source: Detector, state: Mapping[str, Tensor], model: Detector) -> 
             own[key].copy_(tensor)
             copied += tensor.numel() if key in parameters else 0
 
-    share = copied / model.parameter_count
-    console.say(f"Weights: {copied:,} of {model.parameter_count:,} parameters ({share:.1%}) are transferred.")
+    share = copied / total
+    console.say(f"Weights: {copied:,} of {total:,} parameters{part} ({share:.1%}) are transferred.")
     if share < _LITTLE:
         console.warn(
             "little was transferred. If --cfg is not meant to differ from the weights' own architecture, drop it."

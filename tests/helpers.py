@@ -203,12 +203,15 @@ def assert_same_run(first, second):
 
 @contextlib.contextmanager
 def serve(answer):
-    """A loopback HTTP server that calls `answer(request)` for each GET. Gives its address."""
+    """A loopback HTTP server that calls `answer(request)` for each GET or HEAD. Gives its address."""
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             with contextlib.suppress(ConnectionError):
                 answer(self)
+
+        def do_HEAD(self):
+            self.do_GET()
 
         def log_message(self, *_):
             pass

@@ -223,12 +223,12 @@ class Search:
         _names, *fingerprints = self.history.header["dataset"]
         is_same_dataset = fingerprints == [splits[name]["fingerprint"] for name in ("train", "val")]
         if not is_same_dataset or self._stamp() != self.stamp_at_start:
-            changed = "the file of --cfg, --weights or --plugin" if is_same_dataset else "the dataset"
+            changed = "a file of the model, its weights or the plugin" if is_same_dataset else "the dataset"
             raise InputError(f"{changed} has changed during the search", "Put it back, and --resume.")
 
     def _stamp(self) -> str:
         """Of the files that each trial reads anew."""
-        return cache.stamp([self.config.cfg, self.config.weights, self.config.plugin])
+        return cache.stamp([self.config.cfg, self.config.weights, self.config.backbone_file, self.config.plugin])
 
     def _release(self, device: str) -> None:
         trial, lock = self.running.pop(device)

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from boxwright.utils.errors import InputError
 
 Optimizer = Literal["SGD", "Adam", "AdamW", "Muon"]
+RANDOM_BACKBONE = "none"  # as --backbone-weights
 MAX_IMAGE_SIZE = 8192
 MAX_BATCH_SIZE = 65_536
 

@@ -12,6 +12,7 @@ from boxwright.utils.options.common import (
     EXIST_OK,
     IMAGE_SIZE,
     METRIC_CAP,
+    RANDOM_BACKBONE,
     SHARE,
     SKIP_BAD,
     TILE,
@@ -203,6 +204,15 @@ class TrainOptions:
             height, width = self.imgsz
             return Framing((width, height), self.tile)
         return Framing.square(self.imgsz or DEFAULT_IMAGE_SIZE, self.tile)
+
+    @property
+    def backbone_file(self) -> str:
+        return "" if self.backbone_weights == RANDOM_BACKBONE else self.backbone_weights
+
+    @property
+    def is_pretrained(self) -> bool:
+        """Whether any layer starts from trained weights."""
+        return bool(self.weights or (self.backbone and self.backbone_weights != RANDOM_BACKBONE))
 
     @property
     def varying_shapes(self) -> bool:

@@ -59,8 +59,8 @@ def ending(epochs: int, seconds: float, reason: str, weights: Path, weights_epoc
     console.say(f"{length}. {which} epoch {weights_epoch + 1}:")
 
 
-def pretraining_hint(weights: str, data: str, image_count: int) -> str:
-    would_help = not weights and image_count < _SMALL_DATASET and find_dataset(data) != DEMO
+def pretraining_hint(is_pretrained: bool, data: str, image_count: int) -> str:
+    would_help = not is_pretrained and image_count < _SMALL_DATASET and find_dataset(data) != DEMO
     return "on a dataset this small, --weights yolov8n.pt would do better" if would_help else ""
 
 

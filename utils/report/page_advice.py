@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from boxwright.utils.data.sources.record import BAD_LABEL, WARNINGS
+from boxwright.utils.options.common import RANDOM_BACKBONE
 from boxwright.utils.report.lines import pretraining_hint
 from boxwright.utils.report.page_files import Kind, Outputs, Subject
 from boxwright.utils.system import console
@@ -71,7 +72,8 @@ def _on_training(outputs: Outputs) -> Iterator[Advice]:
     if not options or best is None:
         return
     image_count = outputs.dataset["splits"]["train"]["images"]
-    if hint := pretraining_hint(options["weights"] or options["backbone"], options["data"], image_count):
+    has_trained_backbone = options["backbone"] and options["backbone_weights"] != RANDOM_BACKBONE
+    if hint := pretraining_hint(bool(options["weights"] or has_trained_backbone), options["data"], image_count):
         yield Advice("Start from pretrained weights.", f"This run started from random ones, and {hint}.")
 
     last = outputs.validated[-1]
