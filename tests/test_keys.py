@@ -215,6 +215,11 @@ def test_a_peers_file_is_refused_at_its_line(key, change, message):
         load_hyp(TrainOptions(**given_options({key: write("args.yaml", ARGS | change)})))
 
 
+def test_a_key_overrides_what_would_be_refused_in_a_peers_file():
+    assert given_options({"cfg": write("args.yaml", ARGS | {"cutmix": 0.3}), "cutmix": 0})["epochs"] == 7
+    assert parse(ExportOptions, {"cfg": "args.yaml", "format": "onnx"})["include"] == ("onnx",)
+
+
 def test_a_peers_file_runs_no_code():
     with pytest.raises(InputError, match="never causes code to run"):
         given_options({"options": write("args.yaml", ARGS | {"plugin": "a.py"})})

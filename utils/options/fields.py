@@ -21,6 +21,6 @@ def parse(kind: type, values: Mapping[str, Any], file: str | Path = "") -> dict[
     if peer_file is None:
         tell(given.notes)
         return given.options()
-    stored = peer_file.translated(kind)
+    stored = peer_file.translated(kind, overridden=values.keys())
     tell([*stored.notes, *given.notes])
     return given.options_over(stored)

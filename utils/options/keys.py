@@ -235,6 +235,12 @@ def _format(key: str, value: Any, _call: Call) -> dict[str, Any]:
     return {"include": value}
 
 
+def _nms(key: str, value: Any, call: Call) -> dict[str, Any]:
+    if not _is_on(key, value):
+        call.notes.append("nms=False is taken as --end-to-end.")
+    return {"end_to_end": not _is_on(key, value)}
+
+
 def _nms_at_export(key: str, value: Any, call: Call) -> dict[str, Any]:
     if not _is_on(key, value) and not call.values.keys() & {"end2end", "end_to_end"}:
         call.notes.append("nms=False leaves NMS to you. For the branch of YOLO26 that needs none, add end2end=True.")
@@ -292,7 +298,7 @@ ROWS = (
     _only("embed", DETECT, ("none",), "Put forward hooks on models.load(weights).network."),
     _only("agnostic_nms", VAL + EXPORT, _OFF, "Only detect has it."),
     _only("int8", VAL + DETECT, _OFF, "Export with int8=True, and give that file as the model."),
-    _negate("nms", VAL + DETECT, "end_to_end"),
+    Row("nms", VAL + DETECT, _nms, "`False` is `--end-to-end`"),
     _rename("end2end", VAL + DETECT + EXPORT, "end_to_end"),
     Row("quantize", VAL + DETECT + EXPORT, _quantize, "16 is `--half`; in export, 8 is `--int8`"),
     # Export.

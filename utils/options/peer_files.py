@@ -1,7 +1,7 @@
 """Files of options that Ultralytics or YOLOv5 wrote, such as a run's args.yaml or opt.yaml."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -35,7 +35,7 @@ class PeerFile:
     def title(self) -> str:
         return f"{self.path} holds options of {'YOLOv5' if self.is_yolov5 else 'Ultralytics'}"
 
-    def translated(self, kind: type) -> Translation:
+    def translated(self, kind: type, overridden: Collection[str] = ()) -> Translation:
         """What the file sets for a command. Such a file lists the keys of every command, so others' are left out."""
         if "plugin" in self.content:
             raise InputError("a stored file never causes code to run", "Remove plugin, and give --plugin.", self.path)
@@ -45,7 +45,7 @@ class PeerFile:
             asks_for_retired = retired_remedy(kind, key) and keys.word(value) == "true"
             if is_for_others and not asks_for_retired:
                 left_out.append(key)
-            else:
+            elif key not in overridden:
                 values.put(key, value, self.content.lines.get(key, 0))
         if not self.is_yolov5:
             values["mode"] = keys.command_of(kind)  # which marks the spelling as Ultralytics'
