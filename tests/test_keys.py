@@ -217,7 +217,8 @@ def test_a_peers_file_is_refused_at_its_line(key, change, message):
 
 def test_a_key_overrides_what_would_be_refused_in_a_peers_file():
     assert given_options({"cfg": write("args.yaml", ARGS | {"cutmix": 0.3}), "cutmix": 0})["epochs"] == 7
-    assert parse(ExportOptions, {"cfg": "args.yaml", "format": "onnx"})["include"] == ("onnx",)
+    config = ExportOptions(**parse(ExportOptions, {"cfg": "args.yaml", "format": "onnx"}))
+    assert (config.include, config.batch_size) == (("onnx",), 12)
 
 
 def test_a_peers_file_runs_no_code():

@@ -296,7 +296,7 @@ ROWS = (
     _only("save_frames", DETECT, _OFF, "Split the video into images first, such as with ffmpeg."),
     _only("stream", DETECT, _OFF, "For results one by one, use models.load in Python."),
     _only("embed", DETECT, ("none",), "Put forward hooks on models.load(weights).network."),
-    _only("agnostic_nms", VAL + EXPORT, _OFF, "Only detect has it."),
+    _only("agnostic_nms", VAL, _OFF, "Only detect and export have it."),
     _only("int8", VAL + DETECT, _OFF, "Export with int8=True, and give that file as the model."),
     Row("nms", VAL + DETECT, _nms, "`False` is `--end-to-end`"),
     _rename("end2end", VAL + DETECT + EXPORT, "end_to_end"),
@@ -304,8 +304,7 @@ ROWS = (
     # Export.
     Row("format", EXPORT, _format, "`--include`: onnx or openvino"),
     Row("nms", EXPORT, _nms_at_export, "`False` does not choose the branch without NMS", in_peer_spelling_only=True),
-    _rename("conf", EXPORT, "conf_thres"),
-    _rename("iou", EXPORT, "iou_thres"),
+    _only("fraction", EXPORT, ("1", "1.0"), "Give calibration_images=N."),
     _only("optimize keras workspace", EXPORT, _OFF, "It belongs to a format that Boxwright does not write."),
 )
 
@@ -323,7 +322,7 @@ OF_OTHER_TASKS = {
 SHARED = (
     *("data", "epochs", "patience", "imgsz", "save_period", "workers", "project", "name", "exist_ok", "seed"),
     *("deterministic", "single_cls", "cos_lr", "fraction", "compile", "save_json", "max_det", "half", "source"),
-    *("vid_stride", "save_txt", "save_conf", "save_crop", "dynamic", "simplify", "opset"),
+    *("vid_stride", "save_txt", "save_conf", "save_crop", "dynamic", "simplify", "opset", "conf", "iou"),
 )
 # YOLOv5 has these as flags, and the commands' RETIRED says what to do instead.
 _RETIRED = ("dnn", "visualize", "save_hybrid")

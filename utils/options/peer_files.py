@@ -15,6 +15,7 @@ from boxwright.utils.system import console, text
 
 _OF_THEIR_LAUNCH = ("mode", "resume", "exist_ok", "save_dir", "local_rank", "ndjson_console", "ndjson_file")
 _MARKS_OF_YOLOV5 = {"quad", "bucket", "artifact_alias"}
+_OF_NMS = {"conf", "iou", "max_det"}  # every run has them, and an export uses them only with nms
 _SECTIONS_OF_A_MODEL = {"head", "layers"}
 # Ultralytics writes these into args.yaml even where optimizer=auto has chosen others.
 _UNUSED_BY_AUTO = {"lr0": "0.01", "momentum": "0.937", "warmup_bias_lr": "0.1"}
@@ -39,9 +40,11 @@ class PeerFile:
         """What the file sets for a command. Such a file lists the keys of every command, so others' are left out."""
         if "plugin" in self.content:
             raise InputError("a stored file never causes code to run", "Remove plugin, and give --plugin.", self.path)
+        has_nms = keys.command_of(kind) != "export" or "nms" in overridden or not keys.is_off(self.content.get("nms"))
+        taken = set(names_for(kind)) - (set() if has_nms else _OF_NMS)
         values, left_out = text.Mapping(), []
         for key, value in self._chosen().items():
-            is_for_others = is_key(kind, key) and key not in names_for(kind)
+            is_for_others = is_key(kind, key) and key not in taken
             asks_for_retired = retired_remedy(kind, key) and keys.word(value) == "true"
             if is_for_others and not asks_for_retired:
                 left_out.append(key)
