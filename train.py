@@ -351,7 +351,8 @@ def finish(run: Run) -> None:
         if not config.noplots:
             plots.results(folder.path / "results.png", results.parse(progress.results))
             flags = ("--plugin", config.plugin) if run.setup.plugin.blocks else ()
-            page.write_page(folder.path, Kind.RUN, weights=weights_file, data=config.data, flags=flags)
+            framing = run.predictor.framing
+            page.write_page(folder.path, Kind.RUN, weights=weights_file, data=config.data, framing=framing, flags=flags)
     if config.nan_to_zero:
         console.say(f"--nan-to-zero has replaced {int(run.world.sum(run.step.zeroed)):,} values in this launch.")
     folder.set_status("finished", reason)

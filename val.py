@@ -79,7 +79,8 @@ def run(**options: Any) -> dict[str, Any]:
             result["comparison"] = comparison.report_comparison(folder, split, metrics, other, weights, config.verbose)
         if config.draws:
             data = config.data or predictor.network.trained_on.data
-            page.write_page(folder, weights=config.weights, data=data, split=config.split, flags=model_flags(config))
+            framing, flags = predictor.framing, model_flags(config)
+            page.write_page(folder, weights=config.weights, data=data, split=config.split, framing=framing, flags=flags)
     console.say(f"The reports are in {folder}.")
     return result
 

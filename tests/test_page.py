@@ -24,7 +24,7 @@ from boxwright.utils.data.split import Labels
 from boxwright.utils.errors import InputError
 from boxwright.utils.evaluation.mistakes import pair_up
 from boxwright.utils.report import drawing, page, page_sections, plots, validation_plots, worst
-from boxwright.utils.report.close_ups import LABEL_COLOUR, MODEL_COLOUR
+from boxwright.utils.report.close_ups import LABEL_COLOUR, MODEL_COLOUR, View
 from boxwright.utils.report.page_files import Kind
 from boxwright.utils.system import files
 
@@ -131,10 +131,15 @@ def test_names_and_paths_stay_text(trained, without_plots):
         (root / f"labels/val/{stem}.txt").write_text("".join(f"{n} 0.{n + 1} 0.05 0.05 0.05\n" for n in range(3)))
         image.rename(image.with_stem(stem))
     torch.save(torch.load(trained / "weights/best.pt", weights_only=True) | {"names": names}, "<i>.pt")
-    folder = val.run(weights="<i>.pt", data=root)["folder"]
-    page.write_page(folder, weights="<i>.pt", data=root)
+    folder = val.run(weights="<i>.pt", data=root, audit=True, against="<i>.pt")["folder"]
     tree = read_page(folder)
 
+    assert [row["mAP50-95"] for row in table(section(tree, "comparison"))] == ["all", *names]
+    suspects = table(section(tree, "suspect-labels"))
+    assert suspects and [row["model class"] for row in suspects] == [
+        row["model_class"].removeprefix("'") for row in rows(folder / "suspects.csv")
+    ]
+    assert {Path(row["image"]).stem for row in suspects} <= {*stems[:-1], "\\udcff"}
     assert {row["class"] for row in table(section(tree, "classes"))} == set(names)
     captions = [text(caption) for caption in section(tree, "worst-images").iter("figcaption")]
     assert {Path(caption).stem for caption in captions} == {*stems[:-1], "\\udcff"}
@@ -173,7 +178,16 @@ def test_a_run_that_is_resumed_and_stops_early_has_its_page(tiny, without_plots)
 
 
 def test_noplots_leaves_the_page_out(tiny):
-    assert not any((train.run(**tiny, check=check) / "report.html").exists() for check in (False, True))
+    run, check = train.run(**tiny), train.run(**tiny, check=True)
+    validation = val.run(weights=run / "weights/best.pt", noplots=True)["folder"]
+    assert not any((folder / "report.html").exists() for folder in (run, check, validation))
+
+
+def test_no_confidence_is_advised_from_training_images(trained, without_plots):
+    tree = read_page(val.run(weights=trained / "weights/best.pt", task="train", imgsz=[96])["folder"])
+    assert "Input96 px" in text(tree) and "These are training images." in text(section(tree, "result"))
+    (command,) = section(tree, "what-to-do-next").iter("pre")
+    assert text(command).endswith("--imgsz 96 --task train --audit")
 
 
 def test_a_page_that_fails_loses_no_run(tiny, without_plots, monkeypatch, capsys):
@@ -200,6 +214,16 @@ def test_a_tiny_mistake_in_a_crowd_is_enlarged(size):
 
     assert max(picture.shape) < 1500 and min(area((255, 0, 0)), area((0, 0, 255))) > 90 * 90
     assert min(area(LABEL_COLOUR), area(MODEL_COLOUR)) > 500
+
+
+@pytest.mark.parametrize("left", [0, 195])
+def test_the_numbers_of_two_mistakes_in_one_place_both_show(left):
+    view = View.whole(np.zeros((200, 200, 3), np.uint8), 200)
+    areas = []
+    for _ in range(2):
+        view.tag(np.array([left, 50, 200, 100]), "1")
+        areas.append((np.asarray(view.picture) == 255).sum())
+    assert areas[1] > 1.8 * areas[0] > 0
 
 
 def test_no_box_is_drawn_across_a_caption():

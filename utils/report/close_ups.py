@@ -33,6 +33,7 @@ class View:
         size = images.scaled_size(images.size_of(part), self.scale)
         self.picture = Image.fromarray(images.resize(part, size))
         self._pen = ImageDraw.Draw(self.picture)
+        self._tag_corners: list[tuple[float, float]] = []
 
     @classmethod
     def whole(cls, pixels: Array, long_side: int) -> "View":
@@ -56,11 +57,15 @@ class View:
         self._pen.rectangle(corners.tolist(), outline=colour, width=width)
 
     def tag(self, box: Array, text: str) -> None:
-        """A few characters above a box's left corner, as far as the picture allows."""
+        """A few characters above a box's left corner, as far as the picture and the earlier tags allow."""
         left, top, _, _ = self._place(box).tolist()
         font = font_of(text, _FONT_SIZE)
         width = font.getlength(text) + 10
         left, top = max(min(left, self.picture.width - width), 0), max(top - LINE_HEIGHT - 3, 0)
+        step = width if left < self.picture.width / 2 else -width
+        while any(abs(left - x) < width - 1 and abs(top - y) < LINE_HEIGHT for x, y in self._tag_corners):
+            left += step
+        self._tag_corners.append((left, top))
         self._pen.rectangle((left, top, left + width, top + LINE_HEIGHT), WHITE, outline=PAPER)
         self._pen.text((left + 5, top), text, PAPER, font)
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from boxwright.utils.framing import Framing
 from boxwright.utils.report import page_markup as markup
 from boxwright.utils.report import page_sections as sections
 from boxwright.utils.report.page_advice import advise
@@ -20,6 +21,7 @@ def write_page(
     weights: str | Path = "",
     data: str | Path = "",
     split: str = "val",
+    framing: Framing | None = None,
     flags: Sequence[str] = (),
 ) -> None:
     """Call it when the other files are written. If it fails, it warns, and the command goes on to its end.
@@ -27,7 +29,7 @@ def write_page(
     `flags` are the further words that the page's commands need to work as this one did, such as ("--imgsz", "960").
     """
     try:
-        page = _page(Outputs(folder, kind), Subject(str(weights), str(data), split, flags))
+        page = _page(Outputs(folder, kind), Subject(str(weights), str(data), split, str(framing or ""), flags))
         with files.atomic(folder / PAGE, sync=False) as file:
             file.write(page.encode(errors="backslashreplace"))  # a file's name may not be UTF-8, and the page must be
     except Exception as error:
@@ -63,7 +65,12 @@ def _page(outputs: Outputs, subject: Subject) -> Markup:
 
 
 def _facts(outputs: Outputs, subject: Subject) -> dict[str, str]:
-    facts = {"Data": subject.data, "Weights": subject.weights, "Flags": " ".join(subject.flags)}
+    facts = {
+        "Data": subject.data,
+        "Weights": subject.weights,
+        "Input": subject.framing,
+        "Flags": " ".join(subject.flags),
+    }
     if outputs.results:
         options, epochs = outputs.options, len(outputs.results)
         length = f"{console.count(epochs, 'epoch')} in {console.duration(outputs.results[-1]['time'] or 0)}"

@@ -36,6 +36,8 @@ def advise(outputs: Outputs, subject: Subject) -> list[Advice]:
         text = f"The model finds next to nothing here: mAP50 is {outputs.metrics['map50']:.3f}."
         remedy = "See in the pictures below that the labels sit on their objects and have the right names."
         return [*advice, Advice("Look at the labels.", f"{text} {remedy}"), *_on_training(outputs)]
+    if subject.split == "train":  # whose figures do not tell what the model lacks, or how to use it
+        return list(_on_labels(outputs, subject))
     return [
         *advice,
         *_on_training(outputs),

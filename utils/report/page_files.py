@@ -61,6 +61,7 @@ class Subject:
     weights: str
     data: str
     split: str
+    framing: str  # the size of the network's input, and of the tiles
     flags: Sequence[str]  # that val.py and detect.py need beside --weights, to give the same boxes
 
 

@@ -17,7 +17,7 @@ _FLAG = re.compile(r"(?<!\S)(--[a-z][a-z-]*)")
 _OPEN_ROWS = 20  # a longer table is folded after so many
 _LONG_TEXT = 24  # characters in a cell, from which its column is kept wide
 _PICTURE_SIDE = 1600  # pixels, at most
-_PICTURE_BYTES = 250_000  # at most
+_PICTURE_BYTES = 500_000  # at most
 _JPEG_QUALITY = 80
 _SHRINKING = 0.8  # of a picture that is still too many bytes
 # The browser itself refuses any script, and anything from another file or address.
@@ -92,6 +92,11 @@ def prose(text: str) -> Markup:
 
 def paragraph(*parts: str) -> Markup:
     return element("p", *(part if isinstance(part, Markup) else prose(part) for part in parts))
+
+
+def command(text: str) -> Markup:
+    """One that a click selects, or nothing if the text is empty."""
+    return element("pre", prose(text)) if text else Markup()
 
 
 def note(*parts: str) -> Markup:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 
 from boxwright.utils.data.sources.record import FINDINGS
+from boxwright.utils.evaluation.comparison import FEWEST_IMAGES
 from boxwright.utils.evaluation.mistakes import MATCH_IOU
 from boxwright.utils.report import page_markup as markup
 from boxwright.utils.report import worst
@@ -39,6 +40,8 @@ def result(outputs: Outputs, split: str) -> Iterator[Markup]:
         "recall": number(metrics["pooled_recall"]),
     }
     yield markup.definitions(figures, "figures")
+    if split == "train":
+        yield paragraph("These are training images. A model that has learnt from them does worse on new ones.")
     by_size = [f"{number(value)} for {size}" for size in _SIZES if (value := metrics[f"map_{size}"]) is not None]
     yield note(
         f"Measured on {scope}. mAP50-95 is COCO's, and is {', '.join(by_size)} objects. Precision and recall are "
@@ -63,14 +66,15 @@ def comparison(outputs: Outputs) -> Iterator[Markup]:
         return
     yield from map(paragraph, outputs.comparison["sentences"])
     by_class = {name: row for name, row in outputs.comparison["per_class"].items() if row["difference"] is not None}
-    largest_first = sorted(by_class.items(), key=lambda item: -abs(item[1]["difference"]))
+    largest_first = sorted(by_class.items(), key=lambda item: (item[1]["low"] is None, -abs(item[1]["difference"])))
     rows = {unlike_any_class("all", by_class): outputs.comparison}
     if len(by_class) > 1:
         rows |= largest_first[:MOST_ROWS]
     reach = max(abs(row[end] or 0) for row in rows.values() for end in ("low", "high")) or 1
     header = ("mAP50-95", "A", "B", "A - B", "low", "high", "B better | A better")
     yield markup.table(header, [[name, *_difference(row, reach)] for name, row in rows.items()])
-    yield _source("comparison.csv", len(by_class))
+    too_rare = f" A class in fewer than {FEWEST_IMAGES} images has no interval."
+    yield _source("comparison.csv", len(by_class), too_rare if any(row["low"] is None for row in rows.values()) else "")
 
     changed = [{key: str(value) for key, value in row.items()} for row in outputs.comparison["changed_images"]]
     yield markup.folded("The images that changed most", _listing(Table("comparison.json", changed, len(changed))))
@@ -84,7 +88,7 @@ def _difference(row: Json, reach: float) -> list[str]:
 
 def next_steps(advice: Sequence[Advice]) -> Iterator[Markup]:
     steps = [
-        element("li", element("b", action), " ", markup.prose(reason), element("pre", command) if command else "")
+        element("li", element("b", action), " ", markup.prose(reason), markup.command(command))
         for action, reason, command in advice
     ]
     if steps:
@@ -92,9 +96,13 @@ def next_steps(advice: Sequence[Advice]) -> Iterator[Markup]:
 
 
 def suspects(outputs: Outputs) -> Iterator[Markup]:
-    if outputs.files(outputs.suspects.file):
-        found = console.count(outputs.suspects.length, "place")
-        yield paragraph(f"The model doubts the labels in {found}. The likeliest errors come first.")
+    if outputs.suspects.length:
+        yield paragraph(
+            f"The model and the labels disagree in {console.count(outputs.suspects.length, 'place')}, the likeliest "
+            "errors first. Labels are blue, and the model's boxes orange. Either may be the one that is wrong."
+        )
+    elif outputs.files(outputs.suspects.file):
+        yield paragraph("The model doubts no label.")
     yield from _sheets(outputs, "suspects*.jpg")
     yield from _listing(outputs.suspects, _SUSPECT_COLUMNS, numbered=True)
 
@@ -198,10 +206,10 @@ def _sheets(outputs: Outputs, pattern: str) -> Iterator[Markup]:
 
 
 def _listing(table: Table, columns: Sequence[str] = (), numbered: bool = False) -> Iterator[Markup]:
-    """The first rows of a file. The folder that all their paths are in is told once."""
+    """The first rows of a file, without empty columns. The folder that all their paths are in is told once."""
     if not table.rows:
         return
-    columns = columns or list(table.rows[0])
+    columns = [column for column in columns or table.rows[0] if any(row[column] for row in table.rows)]
     paths = [row[column] for row in table.rows for column in columns if column in _PATH_COLUMNS]
     folder = _common_folder(paths)
     header = [column.replace("_", " ") for column in columns]

@@ -69,7 +69,7 @@ def conclude_check(dataset: Dataset, config: TrainOptions, folder: RunFolder) ->
             f"All {console.count(count, 'finding')}, each with its file and line: {folder.path / 'problems.csv'}"
         )
     if folder.world.is_main and not config.noplots:
-        page.write_page(folder.path, Kind.CHECK, data=config.data)
+        page.write_page(folder.path, Kind.CHECK, data=config.data, framing=config.framing)
     dataset.check(NEEDED, config.skip_bad)
     folder.set_status("finished", "--check")
     console.say(
