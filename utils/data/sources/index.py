@@ -179,6 +179,7 @@ class _Builder:
         self.label_folders: dict[str, int] = {}
         self.names: dict[str, int] = {}
         self.folders_by_format: dict[str, set[str]] = defaultdict(set)  # of label files
+        self.formats_with_boxes: set[str] = set()  # an empty .txt among other labels does not make them YOLO's
         self.tallies: dict[str, Counter[Hashable]] = defaultdict(Counter)  # by format
         self.finding_counts: Counter[str] = Counter()
         self.first_findings: dict[str, Finding] = {}
@@ -205,6 +206,8 @@ class _Builder:
         columns["name_hashes"].frombytes(hashlib.blake2b(os.fsencode(name), digest_size=4).digest())
         if record.entry.format:
             self.folders_by_format[record.entry.format].add(label_folder)
+            if record.boxes:
+                self.formats_with_boxes.add(record.entry.format)
         if record.tally:
             self.tallies[record.entry.format].update(record.tally)
         for class_name, *corners, flag, area, line in record.boxes:
@@ -243,7 +246,7 @@ class _Builder:
             "fingerprint": digest.hexdigest(),
             "finding_counts": self.finding_counts,
             "first_findings": self.first_findings,
-            "formats": sorted(self.folders_by_format),
+            "formats": sorted(self.formats_with_boxes or self.folders_by_format),
             "numbered_label_folders": sorted(folder for folders in numbered for folder in folders),
             "folders": list(self.folders),
             "label_folders": list(self.label_folders),
