@@ -71,10 +71,11 @@ def options(tiny, small_set):
         ("timm/test_resnet.r160_in1k", "own.pth", [0.5] * 3, [0.5] * 3),
     ],
 )
-def test_the_maps_are_those_of_the_classifier_on_its_own_normalisation(name, file, mean, deviation):
+def test_the_maps_are_those_of_the_classifier_on_its_own_normalisation(name, file, mean, deviation, caplog):
     classifier = write_classifier(name.removeprefix("timm/"), file, num_classes=7)
     model = grafted(name)
     backbones.load_weights(model, file)
+    assert not caplog.records
     images = torch.rand(2, 3, 64, 96)
     normalised = (images - torch.tensor(mean)[:, None, None]) / torch.tensor(deviation)[:, None, None]
     expected = {64 // each.shape[2]: each for each in classifier.forward_intermediates(normalised)[1]}

@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -66,6 +67,7 @@ class Backbone(nn.Module):
 
     def load_classifier(self, state: Mapping[str, Tensor]) -> None:
         """Take the weights of the whole timm model. timm knows how their names map to those of its feature network."""
+        logging.getLogger("timm.models._builder").setLevel(logging.ERROR)  # it lists the classifier's unused tensors
         loaded = self._create_body(pretrained=True, pretrained_cfg_overlay={"state_dict": dict(state)})
         self.body.load_state_dict(loaded.state_dict())
 
