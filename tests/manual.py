@@ -1,6 +1,7 @@
 """The manual's examples, as files that tests can run."""
 
 import re
+import textwrap
 from pathlib import Path
 
 from helpers import ROOT
@@ -10,5 +11,6 @@ def example(page, name):
     """Write the code block of a page that starts with the comment `# name` into the current folder."""
     text = (ROOT / "docs" / page).read_text(encoding="utf-8")
     path = Path(Path(name).name)
-    path.write_text(re.search(rf"(?s)```\w+\n(# {re.escape(name)}\n.*?)```", text)[1], encoding="utf-8")
+    block = re.search(rf"(?s)```\w+\n( *# {re.escape(name)}\n.*?)```", text)[1]
+    path.write_text(textwrap.dedent(block), encoding="utf-8")
     return path

@@ -1,14 +1,17 @@
 """Blocks from a plugin, and a head that a contributor adds."""
 
+import runpy
 import traceback
 from pathlib import Path
 
 import pytest
 import torch
 from helpers import SAMPLES, last, rows
+from manual import example
 from samples.centre_head import CentreSpec
 
 from boxwright import export, models, train
+from boxwright.models.blocks.table import BLOCKS
 from boxwright.models.detector import Detector
 from boxwright.models.heads import table
 from boxwright.models.weights import read_spec, read_weights
@@ -123,3 +126,12 @@ def test_a_new_head_needs_only_its_file_and_a_line_in_the_table(tiny, monkeypatc
     assert second < first
     assert read_weights(str(folder / "weights" / "best.pt")).head.output.kernel_size == (3, 3)
     assert export.run(weights=folder / "weights" / "best.pt").exists()
+
+
+def test_the_manuals_block_is_one_line_in_the_table(monkeypatch):
+    monkeypatch.setitem(BLOCKS, "squeeze", runpy.run_path(str(example("extending.md", "squeeze.py")))["Squeeze"])
+    layer = "{block: squeeze, channels: 64, stride: 2, repeats: 3, name: level}"
+    Path("own.yaml").write_text(f"layers: [{layer}]\nhead: {{kind: anchor_free, from: level}}")
+    model, images = Detector(read_spec("own.yaml"), "abc").eval(), torch.rand(2, 3, 64, 64)
+    assert model.head.strides == [8]
+    torch.testing.assert_close(model.fused().predict(images), model.predict(images))
