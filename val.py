@@ -156,6 +156,7 @@ def open_dataset(config: ValOptions, trained_on: DataChoice, single_class: bool)
         source,
         needed,
         holdout=trained_on.holdout,
+        regrouped=None if is_new else trained_on.regrouped,
         single_class=single_class,
         trust_index=config.trust_index,
         is_new=is_new,

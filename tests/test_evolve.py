@@ -30,7 +30,7 @@ from layouts import put
 from boxwright import models, train
 from boxwright.utils import images
 from boxwright.utils.errors import InputError
-from boxwright.utils.evolution import breeding, history, planning, pruning, space
+from boxwright.utils.evolution import breeding, driver, history, planning, pruning, space
 from boxwright.utils.options.fields import parse
 from boxwright.utils.options.hyp import Hyp
 from boxwright.utils.options.train import TrainOptions
@@ -259,5 +259,6 @@ def test_the_first_format_of_a_search_still_opens_and_a_very_different_run_gets_
         record.header["space"]
     ).ranges
     assert TrainOptions(**parse(TrainOptions, record.header["options"])).epochs == 2
+    assert driver._resolve({"resume": str(SEARCH)})[0].holdout == "names"
     load_hyp(TrainOptions(hyp=str(SEARCH / "hyp_evolve.yaml"), epochs=100))
     assert "was evolved with 2 epochs" in capsys.readouterr().out

@@ -249,7 +249,7 @@ def test_a_run_of_format_1_goes_on_as_its_own_release_did(tiny, optimizer):
     shutil.copytree(stored, RUN / "weights")
     before = last(RUN)["training"]["state"]["model"]
     ours = last(train.run(resume=True, data=tiny["data"], time=0))["training"]["state"]
-    assert ours["progress"]["steps"] == 5
+    assert ours["progress"]["steps"] == 5 and last(RUN)["holdout"] == "names"
     for key, expected in torch.load(stored / "next.pt").items():
         assert (ours["model"][key] - expected).norm() <= 0.05 * (expected - before[key]).norm() + 1e-6, key
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from boxwright.utils.data import cache
+from boxwright.utils.data.holdout import hold_out
 from boxwright.utils.data.sources import class_choice, class_names, drawn, refusals
 from boxwright.utils.data.sources.formats import table
 from boxwright.utils.data.sources.index import Index, load_index
@@ -21,7 +22,6 @@ from boxwright.utils.system import console
 
 SINGLE_CLASS = "item"
 _MOST_UNUSABLE_LISTED = 20
-_HELD_OUT_ONE_IN = 10
 
 
 @dataclass(frozen=True)
@@ -31,14 +31,17 @@ class DataChoice:
     data: str = ""
     classes: tuple[str, ...] = ()
     holdout: str = "groups"
+    regrouped: tuple[int, ...] = ()  # the images that `groups` moved to the other side of a held-out val split
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> "DataChoice":
         """The first release chose no classes, and held val out by name."""
-        return cls(stored["data"], tuple(stored.get("class_choice", ())), stored.get("holdout", "names"))
+        regrouped = tuple(int(key, 16) for key in stored.get("regrouped", "").split())
+        return cls(stored["data"], tuple(stored.get("class_choice", ())), stored.get("holdout", "names"), regrouped)
 
     def stored(self) -> dict[str, Any]:
-        return {"data": self.data, "class_choice": list(self.classes), "holdout": self.holdout}
+        regrouped = " ".join(f"{key:x}" for key in self.regrouped)
+        return {"data": self.data, "class_choice": list(self.classes), "holdout": self.holdout, "regrouped": regrouped}
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,7 @@ class Dataset:
     names: tuple[str, ...]
     splits: dict[str, Split]
     new_names: dict[str, str] = field(default_factory=dict)  # of each class of the labels that is kept
+    regrouped: tuple[int, ...] = ()  # as in DataChoice
 
     @property
     def indexes(self) -> dict[str, Index]:
@@ -118,6 +122,7 @@ def load_dataset(
     also: Sequence[str] = (),
     classes: Sequence[str] = (),
     holdout: str = "groups",
+    regrouped: Sequence[int] | None = None,
     single_class: bool = False,
     trust_index: bool = False,
     is_new: bool = False,
@@ -125,6 +130,7 @@ def load_dataset(
     """Index the `needed` splits, and those of `also` that exist. Call `check` before using them.
 
     With `is_new`, no model was trained on this data, so a folder that has no splits is val as a whole.
+    With a run's `regrouped`, a val split that is held out of train is the one that the run had.
     """
     spec = load_spec(data, needed)
     if classes:
@@ -154,10 +160,11 @@ def load_dataset(
     class_numbers = {name: numbers[new_name] for name, new_name in new_names.items()}
     splits = {split: _whole_split(split, index, class_numbers, new_names) for split, index in indexes.items()}
     if holds_out_val:
-        splits = _held_out(splits.pop("train")) | splits
+        halves, regrouped = hold_out(splits.pop("train"), holdout == "groups", regrouped)
+        splits = halves | splits
     if single_class and len(names) != 1:
         names = (SINGLE_CLASS,)
-    dataset = Dataset(spec, names, splits, new_names)
+    dataset = Dataset(spec, names, splits, new_names, tuple(regrouped or ()))
     for kind, line in dataset.finding_lines([*needed, *also]):
         if kind in WARNINGS:
             console.warn(line)
@@ -241,15 +248,3 @@ def _names_in_labels(indexes: list[Index], file: Path) -> tuple[str, ...]:
         )
         raise InputError(cause, "Add a classes.txt with one name a line, or 'names' to the yaml.", file)
     return class_names.numbered(max(map(int, others)) + 1)
-
-
-def _held_out(train: Split) -> dict[str, Split]:
-    """A hash of its name decides an image's side, so that adding images moves none across."""
-    held = train.index.name_hashes % _HELD_OUT_ONE_IN == 0
-    if held.all() or not held.any():
-        console.notice("there is no val split, and train is too small to spare a tenth, so it serves as both.")
-        return {"train": train, "val": train.subset(np.ones_like(held), "val")}
-    console.notice(
-        f"there is no val split, so {held.sum():,} of the {len(held):,} training images are held out for it."
-    )
-    return {"train": train.subset(~held), "val": train.subset(held, "val")}

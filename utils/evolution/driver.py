@@ -96,7 +96,7 @@ def _resolve(given: dict[str, Any]) -> tuple[TrainOptions, Hyp | None]:
             "Give that number or a larger one.",
             folder,
         )
-    before = TrainOptions(**parse(TrainOptions, history.header["options"]))
+    before = TrainOptions(**resume.as_first_meant(parse(TrainOptions, history.header["options"])))
     hyp = Hyp(**history.header["hyp"])
     return resume.changed(before, hyp, given | {"resume": str(folder)}, folder, _ALSO_FIXED), hyp
 

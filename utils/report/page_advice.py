@@ -52,6 +52,8 @@ def _on_data(outputs: Outputs) -> Iterator[Advice]:
     for kind, count in outputs.problem_counts.items():
         if kind in WARNINGS:
             yield Advice("Look at what was read.", f"The dataset has {WARNINGS[kind]}: {count:,}. {where}")
+    if outputs.duplicates.length:
+        yield Advice("Keep the splits apart.", "Move the images of each pair under Leaks into one split.")
     for pair, count in outputs.dataset.get("shared_images", {}).items():
         if count and not outputs.duplicates.length:
             shared = f"{pair} share {console.count(count, 'image')}, byte for byte, which flatters mAP."

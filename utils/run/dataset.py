@@ -1,12 +1,16 @@
 """A run's dataset: opening it, saying what is in it, and the conclusion of --check."""
 
 import dataclasses
+from pathlib import Path
 from typing import Any
 
+from boxwright.utils.data.checks import balance
+from boxwright.utils.data.checks.leaks import find_leaks, leak_warnings
 from boxwright.utils.data.checks.summary import show, show_findings, show_in_full, summarise
-from boxwright.utils.data.dataset import Dataset, load_dataset
+from boxwright.utils.data.dataset import DataChoice, Dataset, load_dataset
 from boxwright.utils.options.train import TrainOptions
 from boxwright.utils.report import page, tables
+from boxwright.utils.report.duplicates import write_duplicates
 from boxwright.utils.report.page_files import Kind
 from boxwright.utils.run import resume
 from boxwright.utils.run.folder import RunFolder
@@ -29,11 +33,12 @@ def open_dataset(
             also=optional,
             classes=config.classes,
             holdout=config.holdout,
+            regrouped=DataChoice.from_stored(saved).regrouped if saved else None,
             single_class=config.single_cls,
             trust_index=trust,
         )
     )
-    can_be_shown = dataset.splits["train"].index.boxes.size > 0 and len(dataset.splits["val"]) > 0
+    can_be_shown = dataset.splits["train"].indexed_box_count > 0 and len(dataset.splits["val"]) > 0
     if not (config.check and can_be_shown):
         dataset.check(NEEDED, config.skip_bad)
     if saved:
@@ -50,9 +55,13 @@ def describe_dataset(dataset: Dataset, config: TrainOptions, world: World) -> di
 
     def on_main() -> dict[str, Any]:
         summary = summarise(dataset, config.framing)
+        val_boxes = summary["splits"]["val"]["boxes_per_class"]
+        summary["warnings"] = balance.warnings(dataset.splits, val_boxes, config.framing)
         show(dataset, summary)
         if config.check:
             show_in_full(summary, config.framing)
+            for warning in summary["warnings"]:
+                console.warn(warning)
         return summary
 
     return world.decide(on_main)
@@ -68,6 +77,8 @@ def conclude_check(dataset: Dataset, config: TrainOptions, folder: RunFolder) ->
         console.say(
             f"All {console.count(count, 'finding')}, each with its file and line: {folder.path / 'problems.csv'}"
         )
+    if folder.world.is_main:
+        _report_leaks(dataset, folder.path, pictures=not config.noplots)
     if folder.world.is_main and not config.noplots:
         page.write_page(folder.path, Kind.CHECK, data=config.data, framing=config.framing)
     dataset.check(NEEDED, config.skip_bad)
@@ -75,3 +86,14 @@ def conclude_check(dataset: Dataset, config: TrainOptions, folder: RunFolder) ->
     console.say(
         f"The dataset is ready to train on. Look at the pictures in {folder.path} to see that the boxes sit right."
     )
+
+
+def _report_leaks(dataset: Dataset, folder: Path, pictures: bool) -> None:
+    leaks = find_leaks(dataset)
+    write_duplicates(folder, leaks, pictures)
+    for warning in leak_warnings(leaks, dataset):
+        console.warn(warning)
+    if leaks:
+        console.say(f"Move the images of each pair into one split: {folder / 'duplicates.csv'}")
+    elif dataset.splits["train"].fingerprint != dataset.splits["val"].fingerprint:
+        console.say("No near-duplicates were found across splits.")

@@ -39,8 +39,11 @@ def given_options(flags: dict[str, Any]) -> dict[str, Any]:
     path = Path(given["options"]).expanduser()
     content = text.read_yaml(path)
     with blame(path):
+        is_of_a_run = "format" in content
         files.check_format(content.pop("format", OPTIONS_FORMAT), OPTIONS_FORMAT)
     in_file = parse(TrainOptions, content, path)
+    if is_of_a_run:
+        in_file = as_first_meant(in_file)
     _require_plugin(in_file.get("plugin", ""), given, path)
     given = {key: value for key, value in in_file.items() if key not in ("resume", "exist_ok")} | given
     config = TrainOptions(**given)
@@ -65,6 +68,11 @@ def with_defaults(config: TrainOptions) -> TrainOptions:
 def stored(config: TrainOptions) -> dict[str, Any]:
     """The options that belong to a run rather than to one launch of it."""
     return {key: value for key, value in dataclasses.asdict(config).items() if key not in OF_ONE_LAUNCH}
+
+
+def as_first_meant(options: dict[str, Any]) -> dict[str, Any]:
+    """Stored options. Those of the first release lack --holdout, and it held val out by name."""
+    return {"holdout": "names"} | options
 
 
 def find_run(given: dict[str, Any], marker: str) -> Path | None:
@@ -120,7 +128,7 @@ def resolve(given: dict[str, Any]) -> TrainOptions:
     saved = checkpoint.load(folder / "weights" / "last.pt")
     if "training" not in saved:
         raise InputError("it holds weights only", _NEW_RUN, folder / "weights" / "last.pt")
-    before = TrainOptions(**saved["training"]["options"])
+    before = TrainOptions(**as_first_meant(saved["training"]["options"]))
     if given.get("imgsz") and _rounds_up_to(before, given["imgsz"], saved["stride"]):
         given = given | {"imgsz": before.imgsz}
     if given.get("batch_size") == -1:

@@ -1,0 +1,116 @@
+"""The search for near-duplicates: how many planted copies it finds in the shared sets, and how its time grows."""
+
+import argparse
+import json
+import time
+from pathlib import Path
+
+import common
+import cv2
+import numpy as np
+
+from boxwright.utils.data.dataset import load_dataset
+from boxwright.utils.data.duplicates import pairs
+from boxwright.utils.data.duplicates.thumbnails import thumbnails_of
+from boxwright.utils.system import console
+
+SETS = ("bccd", "aquarium", "thermal", "particles", "bolts")
+COPIES = 20  # of each kind in each set
+SIDE = 128  # of a generated image
+PLANTED_ONE_IN = 20  # of the generated val images
+
+
+def cropped(image, random, most):
+    """Each edge loses up to a share of its side."""
+    height, width = image.shape[:2]
+    left, top, right, bottom = (random.uniform(0, most, 4) * (width, height, width, height)).astype(int)
+    return image[top : height - bottom, left : width - right]
+
+
+EDITS = {
+    "re-saved": lambda image, random: image,
+    "half size": lambda image, random: cv2.resize(image, None, fx=0.5, fy=0.5),
+    "flipped": lambda image, random: image[:, ::-1],
+    "cropped 5%": lambda image, random: cropped(image, random, 0.05),
+    "cropped 10%, flipped": lambda image, random: cropped(image, random, 0.1)[:, ::-1],
+}
+
+
+def save(path, image):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    cv2.imwrite(str(path), image, [cv2.IMWRITE_JPEG_QUALITY, 60])
+
+
+def unlabelled(folder, *splits):
+    (folder / "data.yaml").write_text(json.dumps({split: split for split in splits} | {"names": ["thing"]}))
+    with console.muted():
+        return load_dataset(str(folder / "data.yaml"), splits[:1], also=splits[1:], holdout="names").splits
+
+
+def found_copies(name):
+    """How many copies of each kind are paired with their own original. They have no labels to help."""
+    with console.muted():
+        train = load_dataset(str(common.SHARED / "data" / name), ["train"]).splits["train"]
+    random = np.random.default_rng(0)
+    for image in random.choice(len(train), COPIES, replace=False):
+        pixels = cv2.imread(train.path(image))
+        for number, edit in enumerate(EDITS.values()):
+            save(Path(name, "val", f"{image}-{number}.jpg"), edit(pixels, random))
+    copies = unlabelled(Path(name), "val")["val"]
+    counts = [0] * len(EDITS)
+    for pair in pairs.across(copies, train):
+        original, number = map(int, Path(copies.path(pair.image)).stem.split("-"))
+        counts[number] += pair.other == original
+    return counts
+
+
+def generated(number):
+    """Blots of several sizes, with the falling spectrum of a photo."""
+    random = np.random.default_rng(number)
+    layers = [cv2.resize(random.normal(size=(cells, cells)), (SIDE, SIDE)) / cells**0.4 for cells in (4, 8, 16, 32)]
+    return (128 + 60 * sum(layers)).clip(0, 255).astype(np.uint8)
+
+
+def number_of(split, image):
+    return int(Path(split.path(image)).stem)
+
+
+def cpu_seconds(function):
+    started = time.process_time()
+    return function(), time.process_time() - started
+
+
+def scale_row(folder, count, with_groups):
+    """A tenth of the images are val, and some of those are cropped copies."""
+    root, val_count = folder / str(count), count // 10
+    if not (root / "data.yaml").exists():
+        random = np.random.default_rng(0)
+        for number in range(val_count, count):
+            save(root / "train" / f"{number}.jpg", generated(number))
+        for number in range(val_count):
+            is_copy = number % PLANTED_ONE_IN == 0
+            image = cropped(generated(val_count + number), random, 0.05) if is_copy else generated(number)
+            save(root / "val" / f"{number}.jpg", image)
+    splits = unlabelled(root, "train", "val")
+    train, val = splits["train"], splits["val"]
+    _, reading = cpu_seconds(lambda: [thumbnails_of(split.index) for split in (train, val)])
+    found, search = cpu_seconds(lambda: pairs.across(val, train))
+    right = sum(number_of(train, pair.other) == val_count + number_of(val, pair.image) for pair in found)
+    grouping = f"{cpu_seconds(lambda: pairs.groups(train.index))[1]:.1f} s" if with_groups else ""
+    planted = len(range(0, val_count, PLANTED_ONE_IN))
+    return [f"{count:,}", f"{reading:.1f} s", f"{search:.1f} s", f"{right} of {planted}", len(found) - right, grouping]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="where the generated datasets are kept: 0.4 GB for 100,000 images")
+    parser.add_argument("--counts", type=int, nargs="+", default=[10_000, 100_000])
+    parser.add_argument("--parts", nargs="+", default=["copies", "scale", "groups"])
+    options = parser.parse_args()
+    folder = options.folder.absolute()
+    with common.scratch():
+        if "copies" in options.parts:
+            common.show([f"Found of {COPIES}", *EDITS], [[name, *found_copies(name)] for name in SETS])
+        if "scale" in options.parts:
+            header = ["Images", "thumbnails", "val against train", "copies found", "false pairs", "grouping train"]
+            common.show(header, [scale_row(folder, count, "groups" in options.parts) for count in options.counts])
