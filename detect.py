@@ -1,6 +1,7 @@
 """Find objects in images, videos and streams: source, then predictor, then outputs."""
 
 import time
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +50,6 @@ def output_settings(config: DetectOptions, sources: list[Source]) -> OutputSetti
         crops=config.save_crop,
         csv=config.save_csv,
         annotated=annotations.labelled_images(sources, config.source) if config.save_json else None,
-        window=config.view_img,
         label_confidences=config.save_conf,
         label_corners=config.save_format == 1,
         line_thickness=config.line_thickness,
@@ -58,17 +58,21 @@ def output_settings(config: DetectOptions, sources: list[Source]) -> OutputSetti
     )
 
 
-def detect_all(predictor: Predictor, reader: Reader, outputs: Outputs, stop: Stop) -> None:
+def detect_all(predictor: Predictor, reader: Reader, outputs: Outputs, stop: Stop, show: bool) -> None:
     """Reading and writing have threads of their own, so the model waits for neither."""
+    windows = window.Windows(is_interrupted=lambda: bool(stop.reason()))
 
     def should_stop() -> bool:
-        return bool(stop.reason()) or outputs.closed
+        return bool(stop.reason()) or windows.were_closed
 
-    with stop.listening(), outputs, reader:
-        for frames in reader.batches(should_stop):
+    with stop.listening(), closing(windows), outputs, reader:
+        for frames in reader.batches(should_stop, singly=show):  # in batches, a video would move in jerks
             detections = predictor.detect([frame.image for frame in frames])
             for frame, found in zip(frames, detections, strict=True):
                 outputs.add(frame, found)
+                if show:
+                    windows.show(frame, outputs.draw(frame, found))
+        windows.linger()
 
 
 def run(**options: Any) -> Path:
@@ -85,7 +89,7 @@ def run(**options: Any) -> Path:
         predictor = open_predictor(config)
         folder = files.output_folder(config.project, config.name, config.exist_ok, writes=())  # Outputs checks
         outputs = Outputs(folder, settings, sources, predictor.names)
-        detect_all(predictor, Reader(sources, config.vid_stride), outputs, stop)
+        detect_all(predictor, Reader(sources, config.vid_stride), outputs, stop, config.view_img)
 
     if stop.reason():
         raise processes.interrupted(stop.reason(), f"What was found so far is in {folder}.")

@@ -18,6 +18,7 @@ import numpy as np
 from contestants import Boxwright, Ultralytics
 
 from boxwright import models
+from boxwright.utils.system import console
 
 PHOTOS = sorted((common.SHARED / "data" / "coco-sample" / "val2017").glob("*.jpg"))
 BOXES = 7
@@ -60,8 +61,10 @@ def write_video(path, count):
 
 
 def usual_confidence(weights, imgsz):
-    results = models.load(weights, imgsz=imgsz)(PHOTOS[:8], conf=0)
-    return float(np.median([result.scores[BOXES] for result in results]))
+    with console.muted():
+        results = models.load(weights, imgsz=imgsz)(PHOTOS, conf=0)
+    scores = np.sort(np.concatenate([result.scores for result in results]))
+    return float(scores[-BOXES * len(PHOTOS)])
 
 
 def seconds(contestant, command):

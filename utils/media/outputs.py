@@ -12,7 +12,7 @@ from pathlib import Path
 from boxwright.utils import images
 from boxwright.utils.boxes import Array, Detections
 from boxwright.utils.errors import InputError
-from boxwright.utils.media import annotations, window
+from boxwright.utils.media import annotations
 from boxwright.utils.media.label_folder import require_no_dataset
 from boxwright.utils.media.names import safe_names, without_number
 from boxwright.utils.media.reader import Frame, fill_a_batch
@@ -33,7 +33,6 @@ class OutputSettings:
     crops: bool
     csv: bool
     annotated: annotations.LabelledImages | None  # what annotations.json is to list
-    window: bool
     label_confidences: bool
     label_corners: bool  # in place of centre and size
     line_thickness: int | None
@@ -49,7 +48,6 @@ class Outputs:
         self.names = names
         self.frame_count = 0
         self.detection_count = 0
-        self.closed = False  # the user has pressed q in the window
         self._crop_folders = [folder / "crops" / name for name in safe_names(names)]
         self._csv_path = folder / "predictions.csv"
         self._stems = {source.stem for source in sources}
@@ -81,8 +79,6 @@ class Outputs:
     def __exit__(self, *_: object) -> None:
         """Whatever ended the run, what was found until then is kept."""
         self._stack.close()
-        if self.settings.window:
-            window.close_all()
         for _frame, future in self._pending:
             future.result()
 
@@ -91,10 +87,6 @@ class Outputs:
         self.detection_count += len(found)
         counts = ", ".join(f"{count} {name}" for name, count in Counter(found.names).most_common())
         console.say(f"{frame.title}: {counts or 'nothing'}")
-        if self.settings.window:
-            title = frame.source.stem if frame.number else "Boxwright"
-            if window.show(title, self._draw(frame, found)):
-                self.closed = True
         self._pending.append((frame, self._writer.submit(self._write, frame, found)))
         while self._is_behind():
             _, future = self._pending.popleft()
@@ -105,7 +97,7 @@ class Outputs:
         *earlier, _newest = [frame for frame, _ in self._pending]
         return fill_a_batch(earlier)
 
-    def _draw(self, frame: Frame, found: Detections) -> Array:
+    def draw(self, frame: Frame, found: Detections) -> Array:
         return drawing.draw(
             frame.image,
             found,
@@ -126,7 +118,7 @@ class Outputs:
         if settings.crops:
             self._write_crops(frame, found)
         if settings.pictures:
-            self._write_picture(frame, self._draw(frame, found))
+            self._write_picture(frame, self.draw(frame, found))
 
     def _write_rows(self, table: tables.Rows, frame: Frame, found: Detections) -> None:
         frame_number = frame.number or None

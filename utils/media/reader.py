@@ -96,7 +96,7 @@ class Reader:
             thread.join(max(_JOIN_SECONDS - thread.seconds_waited, _POLL_SECONDS))
         self._stack.close()
 
-    def batches(self, should_stop: Callable[[], bool]) -> Iterator[list[Frame]]:
+    def batches(self, should_stop: Callable[[], bool], singly: bool = False) -> Iterator[list[Frame]]:
         """Files come in full batches, and a stream's frames as soon as they arrive. A source's failure comes last."""
         frames: list[Frame] = []
         ends: list[_End] = []
@@ -113,7 +113,7 @@ class Reader:
             all_ended = len(ends) == len(self._threads)
             is_slow = any(thread.seconds_waited > SILENT_SECONDS for thread in self._threads)
             has_caught_up = (self._has_streams or is_slow) and self._queue.empty()
-            if frames and (fill_a_batch(frames) or all_ended or has_caught_up):
+            if frames and (singly or fill_a_batch(frames) or all_ended or has_caught_up):
                 yield frames
                 frames = []
         for end in ends:

@@ -15,7 +15,7 @@ class DetectOptions(DetectionOptions, PredictOptions):
 
     source: str = option("", "an image, video, folder, glob, list file, webcam number or stream address", "Source")
     data: str = option("", "a dataset or .names file whose class names replace the model's", "Source")
-    view_img: bool = option(False, "show the results in a window; q stops", "Output")
+    view_img: bool = option(False, "show the results in a window, as --show does; space pauses and q stops", "Output")
     save_format: Literal[0, 1] = option(0, "rows of --save-txt hold centre and size (0) or corners (1)", "Output")
     save_csv: bool = option(False, "write all detections to predictions.csv", "Output")
     save_json: bool = option(False, "write annotations.json, a COCO dataset for labelling tools and --data", "Output")
