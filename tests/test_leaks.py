@@ -173,4 +173,6 @@ def test_boxes_of_unlike_sizes(scale, count, is_unlike):
             sides = random.uniform(0.2, 0.4, 3) * factor
             save(f"{split}/{number}.jpg", np.zeros((50, 50), np.uint8), [(0.5, 0.5, side, side) for side in sides])
     warnings = balance.warnings(load("set").splits, {"common": 10, "absent": 0}, Framing.square(100))
-    assert len(warnings) == is_unlike and all("are 10 to 15 px a side, against 26 to 35" in warning for warning in warnings)
+    assert len(warnings) == is_unlike and all(
+        "are 10 to 15 px a side, against 26 to 35" in warning for warning in warnings
+    )

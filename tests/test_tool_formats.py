@@ -230,7 +230,16 @@ def test_a_bad_row_of_a_table_leaves_its_image_out_and_makes_no_background():
     assert "boxes.csv:4: a row of b.jpg needs a class and four numbers" in refusal()
     assert list(content(load("set", skip_bad=True))["train"]) == ["a", "c"]
     put("set/boxes.csv", "filename,kind,xmin,ymin,xmax,ymax\na.jpg,cat,1,1,9,9")
-    assert "boxes.csv:1: it has no column for: class" in refusal()
+    assert "boxes.csv:1: it has no column for: class." in refusal()
+
+
+def test_thousands_separators_are_not_taken_for_decimal_marks():
+    put_image("set/a.jpg")
+    for corners in ('"1,100",10,"1,800",50.5', '1.100,10,1.800,"50,5"', "1.100,10,1.800,50"):
+        put("set/boxes.csv", f"{HEADER}a.jpg,200,100,cat,{corners}")
+        assert f"boxes.csv:2: '{corners.strip(chr(34))[:5]}' seems to have a thousands separator" in refusal()
+    put("set/boxes.csv", HEADER + "a.jpg,200,100,cat,1.500,10.000,80.250,50.000")
+    assert content(whole()) == {"val": {"a": [("cat", 1.5, 10, 80.25, 50)]}}
 
 
 @pytest.mark.parametrize(

@@ -29,9 +29,9 @@ def hold_out(whole: Split, by_groups: bool, regrouped: Collection[int] | None) -
     index = whole.index
     by_name = index.name_hashes % _ONE_IN == 0
     keys = index.digests ^ index.name_hashes  # the same wherever the dataset lies
-    if regrouped is None:
-        regrouped = np.unique(keys[_whole_groups(whole) != by_name]).tolist() if by_groups else []
-    moved = tuple(regrouped)
+    if regrouped is None and by_groups and len(whole) > 1:
+        regrouped = np.unique(keys[_whole_groups(whole) != by_name]).tolist()
+    moved = tuple(regrouped or ())
     held = by_name ^ np.isin(keys, np.array(moved, np.uint64))
     if held.all() or not held.any():
         console.notice("there is no val split, and train is too small to spare a tenth, so it serves as both.")

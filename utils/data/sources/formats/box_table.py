@@ -32,11 +32,12 @@ _HEADERS = {
     "subset": ("split", "subset"),
 }
 _CORNERS = ("x1", "y1", "x2", "y2")
-_NEEDED = ("image", "class", *_CORNERS)
+_USUAL_HEADERS = {"image": "filename", "class": "class", "x1": "xmin", "y1": "ymin", "x2": "xmax", "y2": "ymax"}
 _RETINANET_COLUMNS = ("image", *_CORNERS, "class")  # its files have no header
 _RETINANET_ROW = r"[^,\n]+\.(?:jpe?g|png|bmp|tiff?|webp)(?:,[-\d.]*){4},[^,\n]*$"
 _DELIMITERS = ",;\t|"
 _MOST_TITLE_LINES = 10
+_MAY_BE_THOUSANDS = re.compile(r"[1-9][.,]\d{3}([.,]\d+)?")
 _OPEN_IMAGES_ID = re.compile(r"/[mg]/\w+")
 _DESCRIPTIONS = re.compile(r"(?i)(.*class.descriptions?.*|classes)\.csv")
 _COLUMNS = "Name the columns filename, class, xmin, ymin, xmax and ymax."
@@ -60,9 +61,33 @@ class _Image:
     size: Size = (0, 0)
 
 
+class _Marks:
+    """`1,200` and `1.200` may be a thousand and more. A mark is decimal if some other corner shows it to be."""
+
+    def __init__(self) -> None:
+        self._decimal: set[str] = set()
+        self._doubtful: dict[str, tuple[str, int]] = {}  # the first such cell of each mark, and its line
+
+    def add(self, row: Row, line: int) -> None:
+        for mark in {".", ","} - self._decimal:
+            for cell in (row[key] for key in _CORNERS if mark in row[key]):
+                if _MAY_BE_THOUSANDS.fullmatch(cell):
+                    self._doubtful.setdefault(mark, (cell, line))
+                else:
+                    self._decimal.add(mark)
+
+    def refuse_thousands(self) -> None:
+        for mark, (cell, line) in self._doubtful.items():
+            if mark not in self._decimal:
+                cause = f"'{cell}' seems to have a thousands separator"
+                raise InputError(cause, f"Save the numbers without it, as {cell.replace(mark, '')}.", line=line)
+
+
 def read(path: Path) -> Iterator[Entry | Finding]:
     images: dict[tuple[str, str], _Image] = defaultdict(_Image)  # by subset and name
+    marks = _Marks()
     for line, row in _rows(path):
+        marks.add(row, line)
         if not row["image"]:
             raise InputError("this row names no image", "Complete or remove it.", line=line)
         image = images[row.get("subset", ""), row["image"]]
@@ -77,6 +102,8 @@ def read(path: Path) -> Iterator[Entry | Finding]:
 
     all_boxes = [box for image in images.values() for box in image.boxes]
     in_shares = all(max(box.x1, box.y1, box.x2, box.y2) <= LARGEST_SHARE for box in all_boxes)
+    if not in_shares:
+        marks.refuse_thousands()
     names: dict[str, str] = {}
     if any(_OPEN_IMAGES_ID.fullmatch(box.name) for box in all_boxes) and (descriptions := _descriptions_near(path)):
         names = _described_names(descriptions)
@@ -96,7 +123,7 @@ def _rows(path: Path) -> Iterator[tuple[int, Row]]:
         nonlocal current_line
         for current_line, line in text.read_lines(path):
             if current_line > layout.header_line:
-                yield line
+                yield line + "\n"
 
     try:
         for cells in csv.reader(lines(), delimiter=layout.delimiter, skipinitialspace=True):
@@ -123,7 +150,7 @@ def _layout(path: Path) -> _Layout:
                 positions[key] = headers.index(header)
         if "x1" not in positions:
             continue
-        if lacking := [_HEADERS[key][0] for key in _NEEDED if key not in positions]:
+        if lacking := [header for key, header in _USUAL_HEADERS.items() if key not in positions]:
             raise InputError(f"it has no column for: {', '.join(lacking)}", _COLUMNS, line=number)
         if repeated := [headers[at] for at in positions.values() if headers.count(headers[at]) > 1]:
             raise InputError(f"it has two columns '{repeated[0]}'", "Keep one of them.", line=number)
