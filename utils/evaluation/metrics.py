@@ -114,6 +114,7 @@ class Metrics:
             "best_f1_confidence": float(CONFIDENCES[best]) if self.truths.any() else None,
             "fitness": self.fitness,
             "metric_cap": self.cap,
+            "crowded_images": self.crowded_images,
             "images": self.image_count,
             "boxes": int(self.truths.sum()),
             "per_class": self._per_class(columns),
