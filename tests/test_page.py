@@ -153,9 +153,18 @@ def test_a_check_that_refuses_the_dataset_has_its_page(tiny, without_plots):
     with pytest.raises(InputError):
         train.run(**tiny | {"data": root, "noplots": False}, check=True, name="check")
     tree = read_page(Path("runs/train/check"))
-    assert "Correct the bad labels" in text(section(tree, "what-to-do-next"))
+    actions = [text(action) for action in section(tree, "what-to-do-next").iter("b")]
+    assert actions == ["Correct the bad labels, and check again.", "Make val a fair test."]
     (row,) = table(section(tree, "problems").findall("div")[1])
     assert (row["file"], row["line"]) == (bad.name, "2")
+
+
+def test_a_check_tells_of_a_class_that_only_val_has(tiny, without_plots):
+    root = write_tiny_dataset(Path("set"))
+    (root / "data.yaml").write_text("train: images/train\nval: images/val\nnames: [a, b, c, only in val, unused]\n")
+    next(root.glob("labels/val/*")).write_text("3 0.5 0.5 0.2 0.2\n")
+    tree = read_page(train.run(**tiny | {"data": root, "noplots": False}, check=True))
+    assert "val has boxes of only in val, and train has none" in text(section(tree, "what-to-do-next"))
 
 
 def test_a_page_shows_only_its_own_commands_files(trained, tiny, without_plots):
@@ -184,7 +193,8 @@ def test_noplots_leaves_the_page_out(tiny):
 
 
 def test_no_confidence_is_advised_from_training_images(trained, without_plots):
-    tree = read_page(val.run(weights=trained / "weights/best.pt", task="train", imgsz=[96])["folder"])
+    tree = read_page(val.run(weights=trained / "weights/best.pt", task="train", imgsz=[96], metric_cap=1)["folder"])
+    assert "mAP understates this model: more than 1 " in text(section(tree, "result"))
     assert "Input96 px" in text(tree) and "These are training images." in text(section(tree, "result"))
     (command,) = section(tree, "what-to-do-next").iter("pre")
     assert text(command).endswith("--imgsz 96 --task train --audit")

@@ -73,8 +73,8 @@ def as_detections(boxes: Array, classes: Array, names: Sequence[str]) -> Detecti
     return Detections(boxes, np.ones(len(boxes)), classes.astype(int), [names[int(number)] for number in classes])
 
 
-def write_sheet(path: Path, panels: Sequence[Panel]) -> None:
-    """Images of one size in a grid, each with its boxes."""
+def write_sheet(path: Path, panels: Sequence[Panel], class_count: int) -> None:
+    """Images of one size in a grid, each with its boxes. The name of an only class would just hide them."""
     columns = math.ceil(math.sqrt(len(panels)))
     rows = math.ceil(len(panels) / columns)
     image_height, image_width = panels[0].image.shape[:2]
@@ -88,7 +88,8 @@ def write_sheet(path: Path, panels: Sequence[Panel]) -> None:
         top, left = row * (height + _GAP), column * (width + _GAP)
         image = images.resize(panel.image, (width, height))
         boxes = dataclasses.replace(panel.boxes, boxes=panel.boxes.boxes * scale)
-        drawn = draw(image, boxes, names=len(boxes) <= _MOST_CAPTIONS, scores=panel.with_scores)
+        has_captions = len(boxes) <= _MOST_CAPTIONS and (class_count > 1 or panel.with_scores)
+        drawn = draw(image, boxes, names=has_captions, scores=panel.with_scores)
         sheet[top : top + height, left : left + width] = drawn
     images.write(path, sheet)
 
@@ -104,7 +105,7 @@ def write_batch(path: Path, batch: Batch, names: Sequence[str]) -> None:
     for number, image in enumerate(pixels):
         targets = batch.targets[batch.targets[:, 0] == number]
         panels.append(Panel(image, as_detections(targets[:, 2:], targets[:, 1], names)))
-    write_sheet(path, panels)
+    write_sheet(path, panels, len(names))
 
 
 def write_turned(folder: Path, dataset: Dataset) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from boxwright.utils.data.checks.balance import FEW_BOXES
 from boxwright.utils.data.sources.record import BAD_LABEL, WARNINGS
 from boxwright.utils.options.common import RANDOM_BACKBONE
 from boxwright.utils.report.lines import pretraining_hint
@@ -14,7 +15,6 @@ _NOTHING_LEARNT = 0.05  # mAP50
 _CLEAR_CHANGE = 0.01  # of mAP50-95 between epochs
 _EARLY = 0.75  # the share of a run's epochs that come before its last part
 _LONGER = 3  # times the epochs, for a run that was still improving
-_FEW_BOXES = 10  # of a class, below which its AP says little
 _WEAK = 0.6  # of the mean AP
 _COMMON_CONFUSION = 0.1  # of a class's boxes
 _MOST_NAMED = 5  # classes in one sentence
@@ -26,10 +26,21 @@ class Advice(NamedTuple):
     command: str = ""
 
 
+_CORRECT_LABELS = Advice(
+    "Correct the bad labels, and check again.",
+    "They are listed under Problems. Training refuses them, unless it has --skip-bad.",
+)
+_TRAIN = Advice(
+    "Train.",
+    "See in the pictures under Dataset that the boxes sit on their objects. "
+    "Then give the same command without --check.",
+)
+
+
 def advise(outputs: Outputs, subject: Subject) -> list[Advice]:
     advice = list(_on_data(outputs))
     if outputs.kind is Kind.CHECK:
-        return [*advice, _after_check(outputs)]
+        return [_CORRECT_LABELS, *advice] if outputs.problem_counts[BAD_LABEL] else [*advice, _TRAIN]
     if outputs.metrics.get("map") is None:
         return advice
     if outputs.metrics["map50"] < _NOTHING_LEARNT:
@@ -48,9 +59,10 @@ def advise(outputs: Outputs, subject: Subject) -> list[Advice]:
 
 
 def _on_data(outputs: Outputs) -> Iterator[Advice]:
-    where = "They are listed under Problems." if outputs.kind is Kind.CHECK else "--check lists them."
+    is_check = outputs.kind is Kind.CHECK
+    where = "They are listed under Problems." if is_check else "--check lists them."
     for kind, count in outputs.problem_counts.items():
-        if kind in WARNINGS:
+        if kind in WARNINGS and not (is_check and kind == BAD_LABEL):  # which has its own advice
             yield Advice("Look at what was read.", f"The dataset has {WARNINGS[kind]}: {count:,}. {where}")
     if outputs.duplicates.length:
         yield Advice("Keep the splits apart.", "Move the images of each pair under Leaks into one split.")
@@ -60,15 +72,11 @@ def _on_data(outputs: Outputs) -> Iterator[Advice]:
             yield Advice("Keep the splits apart.", shared)
     if tile_advice := outputs.dataset.get("tile_advice"):
         yield Advice("Train by tiles.", tile_advice)
+    if untaught := outputs.untaught_classes:
+        text = f"val has boxes of {console.listing(untaught, _MOST_NAMED)}, and train has none to learn from."
+        yield Advice("Add training images of the missing classes.", text)
     for warning in outputs.dataset.get("warnings", []):
-        yield Advice("", warning)
-
-
-def _after_check(outputs: Outputs) -> Advice:
-    if outputs.problem_counts[BAD_LABEL]:
-        return Advice("Correct the bad labels, and check again.", "Training refuses them, unless it has --skip-bad.")
-    look = "See in the pictures under Dataset that the boxes sit on their objects."
-    return Advice("Train.", f"{look} Then give the same command without --check.")
+        yield Advice("Make val a fair test.", warning)
 
 
 def _on_training(outputs: Outputs) -> Iterator[Advice]:
@@ -103,11 +111,11 @@ def _on_training(outputs: Outputs) -> Iterator[Advice]:
 
 def _on_classes(outputs: Outputs) -> Iterator[Advice]:
     classes, training_boxes = outputs.classes, outputs.training_boxes
-    rare = [name for name, row in classes.items() if row["boxes"] < _FEW_BOXES]
-    if rare and not outputs.dataset.get("warnings"):  # a run's own warnings tell of them
+    rare = [name for name, row in classes.items() if row["boxes"] < FEW_BOXES]
+    if rare and outputs.kind is not Kind.RUN:  # a run's own warnings tell of them
         yield Advice(
             "Label more images for this split.",
-            f"With under {_FEW_BOXES} boxes here, the AP of {console.count(len(rare), 'class')} is mostly chance: "
+            f"With under {FEW_BOXES} boxes here, the AP of {console.count(len(rare), 'class')} is mostly chance: "
             f"{console.listing(rare, _MOST_NAMED)}.",
         )
 
@@ -115,7 +123,7 @@ def _on_classes(outputs: Outputs) -> Iterator[Advice]:
     weak = [
         f"{name} ({row['map']:.3f}" + (f", {training_boxes[name]:,} in train)" if name in training_boxes else ")")
         for name, row in classes.items()
-        if row["map"] < _WEAK * mean and row["boxes"] >= _FEW_BOXES
+        if row["map"] < _WEAK * mean and row["boxes"] >= FEW_BOXES
     ]
     if weak:
         yield Advice(
@@ -125,7 +133,7 @@ def _on_classes(outputs: Outputs) -> Iterator[Advice]:
 
     for count, true_class, predicted in outputs.confusions:
         boxes = classes[true_class]["boxes"]
-        if boxes >= _FEW_BOXES and count >= max(_COMMON_CONFUSION * boxes, 3):
+        if boxes >= FEW_BOXES and count >= max(_COMMON_CONFUSION * boxes, 3):
             yield Advice(
                 f"See that {true_class} and {predicted} are labelled by one rule.",
                 f"{count:,} of the {boxes:,} boxes of {true_class} are taken for {predicted}. "

@@ -98,6 +98,12 @@ class Outputs:
         return dict(self.dataset["splits"]["train"]["boxes_per_class"]) if self.dataset else {}
 
     @property
+    def untaught_classes(self) -> list[str]:
+        """Those that have boxes in val, and none in train."""
+        absent = [name for name, count in self.training_boxes.items() if not count]
+        return [name for name in absent if self.dataset["splits"]["val"]["boxes_per_class"][name]]
+
+    @property
     def problem_counts(self) -> Counter[str]:
         """The findings of each kind, in all splits."""
         return sum((Counter(split["problems"]) for split in self.dataset.get("splits", {}).values()), Counter())

@@ -13,7 +13,7 @@ from PIL import Image
 
 _EMPTY_ELEMENTS = ("img", "input", "meta")
 _FIGURE = re.compile(r"[-+]?[\d,.]+(e[-+]\d+)?|n/a|")
-_FLAG = re.compile(r"(?<!\S)(--[a-z][a-z-]*)")
+_FLAG = re.compile(r"(?<!\S)(--[a-z][a-z-]*(?: \d+(?:\.\d+)?\b)?)")  # with its value, if that is a number
 _OPEN_ROWS = 20  # a longer table is folded after so many
 _LONG_TEXT = 24  # characters in a cell, from which its column is kept wide
 _PICTURE_SIDE = 1600  # pixels, at most

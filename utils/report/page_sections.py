@@ -11,7 +11,7 @@ from boxwright.utils.report import worst
 from boxwright.utils.report.page_advice import Advice
 from boxwright.utils.report.page_files import MOST_ROWS, Json, Kind, Outputs, Table
 from boxwright.utils.report.page_markup import Markup, element, link, note, paragraph
-from boxwright.utils.report.validation import number
+from boxwright.utils.report.validation import crowding_notice, number
 from boxwright.utils.report.validation_plots import unlike_any_class
 from boxwright.utils.system import console
 
@@ -42,6 +42,8 @@ def result(outputs: Outputs, split: str) -> Iterator[Markup]:
     yield markup.definitions(figures, "figures")
     if split == "train":
         yield paragraph("These are training images. A model that has learnt from them does worse on new ones.")
+    if crowded := metrics["crowded_images"]:
+        yield paragraph(crowding_notice(metrics["metric_cap"], crowded))
     by_size = [f"{number(value)} for {size}" for size in _SIZES if (value := metrics[f"map_{size}"]) is not None]
     yield note(
         f"Measured on {scope}. mAP50-95 is COCO's, and is {', '.join(by_size)} objects. Precision and recall are "
@@ -229,7 +231,7 @@ def _common_folder(paths: Sequence[str]) -> str:
 
 
 def _cell(column: str, text: str, folder: str) -> str:
-    if column == "score":
+    if column in ("score", "similarity"):
         return _rounded(text)
     return text.removeprefix(folder) if column in _PATH_COLUMNS else text
 

@@ -18,6 +18,7 @@ from boxwright.utils.system import files
 MOST_CLASSES = 30  # that are named in one plot
 _MOST_NAME = 24  # characters
 _MOST_MARKERS = 50  # epochs that are drawn as dots
+_LEAST_BARS = 5  # that a chart has room for, so that one alone does not fill it
 _MOST_POINTS = 20_000  # boxes in a scatter plot
 
 
@@ -88,8 +89,7 @@ def labels(path: Path, split: Split, boxes_per_class: Mapping[str, int], framing
         by_class.bar_label(bars, padding=2, fontsize=7)
         by_class.set_yticks(range(len(shown)), map(short_name, shown_names))
         scope = f" (the {len(shown)} most common)" if len(shown) < len(names) else ""
-        by_class.set(title=f"boxes a class{scope}")
-        by_class.invert_yaxis()
+        by_class.set(title=f"boxes a class{scope}", ylim=(max(len(shown), _LEAST_BARS), -1))
 
         by_place.hist2d(*centres.T, bins=32, range=[[0, 1], [0, 1]], cmap="Blues")
         by_place.set(title="centres", xlabel="x", ylabel="y", ylim=(1, 0), aspect="equal")

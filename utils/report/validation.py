@@ -59,14 +59,18 @@ def show(metrics: Metrics, every_class: bool = False) -> None:
         confidence = summary["best_f1_confidence"]
         console.say(f"  Precision and recall are those of detect.py at confidence {confidence:g}, where F1 is best.")
     if metrics.crowded_images:
-        console.notice(
-            f"more than {metrics.cap} objects of one class are in {console.count(metrics.crowded_images, 'image')}. "
-            "COCO's mAP counts only that many detections, so it understates this model. "
-            "Raise the limit with --metric-cap."
-        )
+        console.notice(crowding_notice(metrics.cap, metrics.crowded_images))
     if metrics.mistakes and metrics.mistakes.unreadable_images:
         unreadable = console.count(metrics.mistakes.unreadable_images, "image")
         console.warn(f"{unreadable} could not be read, and the objects there count as missed.")
+
+
+def crowding_notice(cap: int, crowded_images: int) -> str:
+    return (
+        f"mAP understates this model: more than {cap} objects of one class are in "
+        f"{console.count(crowded_images, 'image')}, and COCO's rules count only that many detections. "
+        "Raise the limit with --metric-cap."
+    )
 
 
 def write(folder: Path, metrics: Metrics, mistakes: Mistakes, split: Split) -> None:
@@ -88,8 +92,8 @@ def draw(folder: Path, mistakes: Mistakes, class_count: int, batches: Validation
     first_batch = batches.members(0)[: drawing.SHEET_IMAGES]
     found = detect(sorted({*first_batch, *worst.choose(mistakes)}))
     panels = [_panels(batches, image, found.get(image), mistakes.names) for image in first_batch]
-    drawing.write_sheet(folder / "val_batch0_labels.jpg", [labelled for labelled, _ in panels])
-    drawing.write_sheet(folder / "val_batch0_pred.jpg", [predicted for _, predicted in panels])
+    drawing.write_sheet(folder / "val_batch0_labels.jpg", [labelled for labelled, _ in panels], class_count)
+    drawing.write_sheet(folder / "val_batch0_pred.jpg", [predicted for _, predicted in panels], class_count)
     worst.write_pictures(folder / "worst", batches.store.split, mistakes, found, class_count)
 
 
