@@ -159,6 +159,20 @@ def test_a_check_that_refuses_the_dataset_has_its_page(tiny, without_plots):
     assert (row["file"], row["line"]) == (bad.name, "2")
 
 
+def test_a_second_check_in_one_folder_keeps_no_finding_of_the_first(tiny, without_plots):
+    root = write_tiny_dataset(Path("set"))
+    copy = Path(shutil.copy(next(root.glob("images/train/*")), root / "images/val/copy.jpg"))
+    (root / "labels/val/copy.txt").write_text("0 0.5 0.5 0 0\n")
+    options = tiny | {"data": root, "noplots": False, "check": True, "exist_ok": True}
+    folder = train.run(**options)
+    assert {"duplicates.jpg", "problems.csv"} <= set(os.listdir(folder))
+    assert [row["image"] for row in table(section(read_page(folder), "leaks"))] == ["val/copy.jpg"]
+    copy.unlink()
+    (root / "labels/val/copy.txt").unlink()
+    assert section(read_page(train.run(**options)), "leaks") is None
+    assert not {"duplicates.jpg", "problems.csv"} & set(os.listdir(folder))
+
+
 def test_a_check_tells_of_a_class_that_only_val_has(tiny, without_plots):
     root = write_tiny_dataset(Path("set"))
     (root / "data.yaml").write_text("train: images/train\nval: images/val\nnames: [a, b, c, only in val, unused]\n")

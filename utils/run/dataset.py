@@ -14,7 +14,7 @@ from boxwright.utils.report.duplicates import write_duplicates
 from boxwright.utils.report.page_files import Kind
 from boxwright.utils.run import resume
 from boxwright.utils.run.folder import RunFolder
-from boxwright.utils.system import console
+from boxwright.utils.system import console, ownership
 from boxwright.utils.system.dist import World
 
 NEEDED = ("train", "val")
@@ -69,6 +69,9 @@ def describe_dataset(dataset: Dataset, config: TrainOptions, world: World) -> di
 
 def conclude_check(dataset: Dataset, config: TrainOptions, folder: RunFolder) -> None:
     """List every problem, and refuse the dataset if training would."""
+    if folder.world.is_main:
+        for earlier in ownership.own_files(folder.path, ownership.FINDING_FILES):
+            earlier.unlink()
     count = sum(sum(index.finding_counts.values()) for index in dataset.indexes.values())
     if folder.world.is_main and count:
         rows = ((split, *finding) for split, index in dataset.indexes.items() for finding in index.findings())

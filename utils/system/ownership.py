@@ -35,6 +35,7 @@ VALIDATION_FILES = (
     *("report.html", "suspects.csv", "suspects*.jpg", "comparison.csv", "comparison.json"),
 )
 _DUPLICATE_FILES = ("duplicates.csv", "duplicates*.jpg")
+FINDING_FILES = ("problems.csv", *_DUPLICATE_FILES)  # how many of these a check writes depends on what it finds
 CHECK_FILES = (*_DATASET_FILES, *_DUPLICATE_FILES, "report.html")
 TRAINING_FILES = (*_FIRST_TRAINING_FILES, *_DUPLICATE_FILES, "report.html")
 SEARCH_FILES = ("weights/best.pt", "status.json", "evolve.csv", "confirm.csv", "evolve.png", "hyp_evolve.yaml")
