@@ -18,7 +18,6 @@ import numpy as np
 import torch
 from helpers import HEADS
 
-from boxwright import train
 from boxwright.models.detector import Detector
 from boxwright.models.inference.evaluation import evaluate
 from boxwright.models.inference.predictor import Predictor
@@ -94,16 +93,12 @@ def measure(function, *arguments):
 
 
 def open_index(source, trust=False):
-    return load_dataset(source, ["train"], trust_index=trust).splits["train"].index.file.stat().st_size
-
-
-def check(source):
-    train.run(data=source, cfg=HEADS[0], imgsz=64, check=True)
+    return load_dataset(source, ["train"], holdout="names", trust_index=trust).splits["train"].index.file.stat().st_size
 
 
 def epoch_memory(source):
     """The tree's memory after each tenth of an epoch's batches, with 2 workers and no image cache."""
-    store = ImageStore(load_dataset(source, ["train"], trust_index=True).splits["train"], 64)
+    store = ImageStore(load_dataset(source, ["train"], holdout="names", trust_index=True).splits["train"], 64)
     sampler = Sampler(store.split, 0, 64, Framing.square(64), 16, rect=False, multi_scale=False)
     with Loader(TrainingBatches(store, sampler, Hyp(), World(), 10**9), 2, CPU) as loader:
         stream = loader.batches((Epoch(0), number) for number in range(sampler.batch_count))
@@ -116,7 +111,7 @@ def epoch_memory(source):
 
 def validation_memory(source):
     """Detections, and the peak growth of memory from the first batch on, with an untrained model of 80 classes."""
-    split = load_dataset(source, ["train"], trust_index=True).splits["train"]
+    split = load_dataset(source, ["train"], holdout="names", trust_index=True).splits["train"]
     whole = Split("all", split.index, np.arange(len(split.index)), split.class_map)
     model = Detector(read_spec(HEADS[1]), NAMES, 64)
     predictor, seen = Predictor(model, CPU, suppression=Suppression(0, 0.6, 100)), [0, 0]
@@ -165,7 +160,7 @@ def read_coco(path):
 
 def index_column(source, count):
     size, seconds, cpu, memory = measure(open_index, source)
-    again, trusted, checking = measure(open_index, source), measure(open_index, source, True), measure(check, source)
+    again, trusted = measure(open_index, source), measure(open_index, source, True)
     return {
         "first scan": f"{seconds:.1f} s",
         "its CPU an image": f"{1000 * cpu / count:.3f} ms",
@@ -173,8 +168,6 @@ def index_column(source, count):
         "index an image": f"{size / count:.0f} B",
         "second start": f"{again[1]:.1f} s",
         "with `--trust-index`": f"{trusted[1]:.2f} s",
-        "`--check`, index cached": f"{checking[1]:.1f} s",
-        "its peak memory an image ": f"{checking[3] / count:.0f} B",
     }
 
 

@@ -80,6 +80,7 @@ def test_crowds_and_category_ids_follow():
 def test_the_yaml_key_and_its_older_meanings():
     yaml = layouts.yolo()
     put(yaml, yaml.read_text() + "classes: [dog]\n")
+    assert load(yaml).choice == ("dog",) and load(yaml, classes=["cat", "dog"]).choice == ()
     assert content(load(yaml)) == DOGS and load(yaml, classes=["cat"]).names == ("cat",)
     edit(yaml, "classes: [dog]", "classes: 2")
     assert content(load(yaml)) == EXPECTED

@@ -60,6 +60,11 @@ class Dataset:
             first_users.setdefault(split.index.file, split)
         return {split.name: split.index for split in first_users.values()}
 
+    @property
+    def choice(self) -> tuple[str, ...]:
+        """The classes as they were chosen, by the flag or the yaml, if that drops or renames any."""
+        return self.spec.classes if any(split.choice for split in self.splits.values()) else ()
+
     def category_ids(self, split: str) -> dict[str, Any]:
         """The id of each class in COCO results: the dataset's own where it has them, else the class's number."""
         categories = self.splits[split].index.categories
