@@ -22,12 +22,6 @@ STARTS = {
     "mobilenetv3": {"backbone": "mobilenetv3_large_100.ra_in1k"},
     "resnet18": {"backbone": "resnet18.a1_in1k"},
 }
-RECIPES = {
-    "default": {},
-    "short": {"hyp": "hyp.short.yaml"},
-    "finetune": {"hyp": "hyp.finetune.yaml"},
-    "adamw": {"hyp": "hyp.finetune.yaml", "optimizer": "AdamW"},
-}
 TRAINING_IMAGES = {"bccd": 205, "aquarium": 448, "thermal": 234, "particles": 156}
 PROBE_FRACTION = 40 / TRAINING_IMAGES["bccd"]
 QUIET = {"device": "cpu", "workers": 0, "noval": True, "nosave": True, "noplots": True}
@@ -64,24 +58,25 @@ class Results:
         return self.known[key]
 
 
-def table_row(start, recipe, config, results):
+def table_row(start, config, results):
     options = STARTS[start] | {"imgsz": config.img}
     pace = results.get(f"{start} {config.img} px", seconds_an_image, options)
+    options |= {"seed": config.seed, "set": config.set}
     cells = []
     for data in config.data:
         epochs = max(round(config.seconds / pace / TRAINING_IMAGES[data]), 1)
-        key = f"{start} {config.img} px {recipe} {data} {config.seconds} s seed {config.seed}"
-        result = results.get(key, score, data, epochs, options | RECIPES[recipe] | {"seed": config.seed})
+        key = " ".join([f"{start} {config.img} px {data} {config.seconds} s seed {config.seed}", *config.set])
+        result = results.get(key, score, data, epochs, options)
         cells.append("{map:.3f} ({epochs} epochs, {seconds:.0f} s)".format(**result))
-    return [start, recipe, *cells]
+    return [start, *cells]
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--starts", nargs="+", choices=STARTS, default=list(STARTS))
-    parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=["default"])
+    parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="changes to the default recipe")
     parser.add_argument("--data", nargs="+", choices=TRAINING_IMAGES, default=list(TRAINING_IMAGES))
-    parser.add_argument("--seconds", type=int, default=35, help="of training, which the epochs are chosen to fill")
+    parser.add_argument("--seconds", type=int, default=55, help="of training, which the epochs are chosen to fill")
     parser.add_argument("--img", type=int, default=160)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--results", type=Path, default=Path("starts.jsonl"))
@@ -89,5 +84,4 @@ if __name__ == "__main__":
     results = Results(config.results)
     torch.set_num_threads(1)
     with common.scratch():
-        table = (table_row(start, recipe, config, results) for start in config.starts for recipe in config.recipes)
-        common.show(["Start", "Recipe", *config.data], table)
+        common.show(["Start", *config.data], (table_row(start, config, results) for start in config.starts))
