@@ -1,114 +1,194 @@
-"""Write a detector as ONNX, and check the file against the model."""
+"""Write a detector for other runtimes: trace it, write and check each file, then measure them on a dataset."""
 
-import copy
-import os
+import dataclasses
+import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
+from boxwright import val
+from boxwright.models.detector import Detector
+from boxwright.models.export import checking, table
+from boxwright.models.export.calibration import SampleBatches
+from boxwright.models.export.formats import Export, Metadata, plan_exports
+from boxwright.models.export.selection import with_selection
+from boxwright.models.export.tracing import Deployed, Graph, simplified, trace
 from boxwright.models.foreign import onnx_file
-from boxwright.models.foreign.onnx_file import Deployed, OnnxNetwork
-from boxwright.models.weights import read_weights
+from boxwright.models.foreign.onnx_file import OnnxNetwork, Selection
+from boxwright.models.inference.class_matching import match_classes
+from boxwright.models.inference.input_framing import choose_framing
+from boxwright.models.inference.predictor import Predictor
+from boxwright.models.inference.suppression import Suppression
+from boxwright.models.weights import find_weights, read_weights
+from boxwright.utils.data.dataset import SINGLE_CLASS, Dataset
 from boxwright.utils.errors import Failure, InputError
-from boxwright.utils.images import fit_to_stride
 from boxwright.utils.options import cli
 from boxwright.utils.options.export import ExportOptions
 from boxwright.utils.options.fields import parse
+from boxwright.utils.options.val import ValOptions
 from boxwright.utils.plugin import load_plugin
-from boxwright.utils.system import console, files, hardware, ownership
+from boxwright.utils.system import console, hardware, interrupts
 
-Shape = tuple[int, int, int, int]  # batch, channels, height, width
-
-
-class Difference(NamedTuple):
-    """The largest differences between two outputs."""
-
-    boxes: float  # in pixels
-    scores: float
-
-    def is_within(self, tolerance: "Difference") -> bool:
-        return self.boxes <= tolerance.boxes and self.scores <= tolerance.scores
-
-    def __str__(self) -> str:
-        return f"{self.boxes:.2g} px in boxes and {self.scores:.2g} in scores"
+CPU = torch.device("cpu")
+USUAL_MAX_DETECTIONS = 300
+USUAL_CALIBRATION_IMAGES = 300
 
 
-FP32_TOLERANCE = Difference(boxes=0.05, scores=1e-3)
-FP16_TOLERANCE = Difference(boxes=8.0, scores=0.05)
+class Traced(NamedTuple):
+    """A model as an ONNX graph that gives raw predictions."""
+
+    deployed: Deployed
+    graph: Graph
+    shape: checking.Shape
 
 
-def compare(network: OnnxNetwork, deployed: Deployed, shapes: list[Shape]) -> Difference:
-    """How far the file's output is from the fp32 model's, on random inputs of these shapes."""
-    gaps: list[Tensor] = []
-    for shape in shapes:
-        images = torch.rand(shape, generator=torch.Generator().manual_seed(0))
-        expected, actual = deployed(images), network.run(images)
-        if expected.shape != actual.shape:
-            raise Failure(f"the exported file gives {list(actual.shape)}, and the model {list(expected.shape)}.")
-        gap = onnx_file.as_rows((expected - actual).abs(), deployed.layout)
-        gaps.append(gap.flatten(0, 1))
-    rows = torch.cat(gaps).detach()
-    return Difference(boxes=float(rows[:, :4].max()), scores=float(rows[:, 4:].max()))
-
-
-def check(network: OnnxNetwork, deployed: Deployed, shape: Shape, config: ExportOptions) -> Difference:
-    """Refuse a file that disagrees with the model. A dynamic one must also agree at another batch and size."""
-    shapes = [shape]
-    if config.dynamic:
-        batch, channels, height, width = shape
-        stride = deployed.model.stride
-        shapes.append((batch + 1, channels, height + stride, width + 2 * stride))
-    difference = compare(network, deployed, shapes)
-    if not difference.is_within(FP16_TOLERANCE if config.half else FP32_TOLERANCE):
-        raise Failure(f"the exported file differs from the model by {difference}. Try another --opset, or no --half.")
-    return difference
-
-
-def destination(weights: str) -> Path:
-    """Beside the weights or, if their folder is read-only, in the current one. Only an export of ours may be there."""
-    path = Path(weights).expanduser().with_suffix(".onnx")
-    if not os.access(path.parent, os.W_OK):
-        path = Path(path.name)
-    if os.path.lexists(path):
-        if not onnx_file.is_our_export(path):
-            raise InputError("export.py would write over it, and did not make it", "Move or rename it.", path)
-        ownership.record(path)  # it may lie in a run's folder and be older than that folder's ledger
-    return path
-
-
-@hardware.generators_kept()
 def run(**options: Any) -> Path:
-    """Export. The options are the flags' names. Returns the ONNX file, beside the weights where it can be."""
+    """Export. The options are the flags' names. Returns the last export, which with `int8` is an INT8 one."""
     config = ExportOptions(**parse(ExportOptions, options))
     device = hardware.select_device(config.device or "cpu")
-    model = read_weights(config.weights, config.cfg, load_plugin(config.plugin)).fused()
-    path = destination(config.weights)
+    with (
+        interrupts.unwinding("Only the files named above are written."),
+        hardware.configured(device, hardware.cpu_count()),
+    ):
+        model = open_model(config)
+        exports = plan_exports(config.weights, config.include, config.int8)
+        for export in exports:
+            export.claim()
+        bench = open_bench(model, config) if config.data else None
+        samples = open_samples(model, config) if config.int8 else None
 
-    sides = [fit_to_stride(side, model.stride) for side in config.imgsz or [model.image_size]]
-    height, width = sides[0], sides[-1]
+        traced = trace_model(model, config, device)
+        selection = choose_selection(config)
+        describe_interface(traced, selection, config)
+        for export in exports:
+            write_checked(export, traced, selection, samples, config)
+
+        if bench:
+            measure(bench, model, exports, selection, config, device)
+        else:
+            console.say(
+                f"Check the mAP with: {console.command('val')} --weights {console.quote(exports[-1].path)}, "
+                "or export with --data."
+            )
+    return exports[-1].path
+
+
+def open_model(config: ExportOptions) -> Detector:
+    """Fused, and with the framing that the files will remember."""
+    model = read_weights(config.weights, config.cfg, load_plugin(config.plugin)).fused()
+    model.framing = choose_framing(model, config.imgsz, config.tile)
+    if config.end_to_end:
+        model.use_end_to_end()
+    return model
+
+
+def open_dataset(model: Detector, config: ExportOptions, split: str) -> Dataset:
+    as_val = {"weights": config.weights, "data": config.data, "task": split, "skip_bad": config.skip_bad}
+    return val.open_dataset(ValOptions(**parse(ValOptions, as_val)), model.trained_on, model.names == (SINGLE_CLASS,))
+
+
+def open_bench(model: Detector, config: ExportOptions) -> table.Bench:
+    dataset = open_dataset(model, config, "val")
+    class_numbers = match_classes(model.names, dataset.names, dataset.splits["val"], model.names == (SINGLE_CLASS,))
+    return table.Bench(dataset, class_numbers, config.batch_size)
+
+
+def open_samples(model: Detector, config: ExportOptions) -> SampleBatches:
+    split = open_dataset(model, config, "train").splits["train"]
+    most = config.calibration_images or USUAL_CALIBRATION_IMAGES
+    return SampleBatches(split, model.framing, config.batch_size, most)
+
+
+def trace_model(model: Detector, config: ExportOptions, device: torch.device) -> Traced:
+    width, height = model.framing.canvas
     shape = (config.batch_size, 3, height, width)
     example = torch.zeros(shape, device=device, dtype=torch.float16 if config.half else torch.float32)
-    deployed = Deployed(model, config.layout or model.head.export_layout).eval()
-    content = onnx_file.serialize(copy.deepcopy(deployed).to(example), example, config.opset, config.dynamic)
+    layout = "yolov8" if config.nms or config.end_to_end else config.layout or model.head.export_layout
+    deployed = Deployed(model, layout).eval()
+    graph = trace(deployed, example, config.opset, config.dynamic)
+    return Traced(deployed, simplified(graph) if config.simplify else graph, shape)
 
-    # Only a file that has passed the check is written, and may replace an earlier export.
-    difference = check(OnnxNetwork(path, torch.device("cpu"), content), deployed, shape, config)
-    with files.atomic(path) as file:
-        file.write(content)
 
-    input_shape = f"any shape like {list(shape)}" if config.dynamic else list(shape)
-    console.say(
-        f"Input {onnx_file.INPUT}: {input_shape}, RGB from 0 to 1. "
-        f"Output {onnx_file.OUTPUT}: the {deployed.layout} layout."
-    )
-    console.say(f"onnxruntime agrees with the model to {difference}.")
-    console.say(
-        f"The file is {path} ({console.size(len(content))}). Check its mAP with: "
-        f"{console.command('val')} --weights {console.quote(path)}"
-    )
-    return path
+def choose_selection(config: ExportOptions) -> Selection | None:
+    """How the files choose their detections, if they do. The thresholds default to those of detect.py."""
+    most = config.max_det or USUAL_MAX_DETECTIONS
+    if not config.nms:
+        return Selection(most) if config.end_to_end else None
+    confidence = Suppression.confidence if config.conf_thres is None else config.conf_thres
+    iou = Suppression.iou if config.iou_thres is None else config.iou_thres
+    return Selection(most, nms=True, confidence=confidence, iou=iou, agnostic=config.agnostic_nms)
+
+
+def describe_interface(traced: Traced, selection: Selection | None, config: ExportOptions) -> None:
+    input_shape = f"any shape like {list(traced.shape)}" if config.dynamic else list(traced.shape)
+    output = f"the {traced.deployed.layout} layout"
+    if selection:
+        output = f"batch x {selection.max_detections} x (x0, y0, x1, y1, score, class), best first"
+    console.say(f"Input {onnx_file.INPUT}: {input_shape}, RGB from 0 to 1. Output {onnx_file.OUTPUT}: {output}.")
+    if tile := traced.deployed.model.framing.tile:
+        console.notice(
+            f"the model sees tiles of {tile} px. val.py and detect.py cut and merge them; your own code must."
+        )
+
+
+def write_checked(
+    export: Export, traced: Traced, selection: Selection | None, samples: SampleBatches | None, config: ExportOptions
+) -> None:
+    """Only a file that has passed its checks gets its name, and may replace an earlier export."""
+    deployed, graph, shape = traced
+    model = deployed.model
+    inputs = checking.trial_inputs(shape, model.stride, config.dynamic)
+    metadata = onnx_file.describe(model, config.batch_size, deployed.layout)
+    with tempfile.TemporaryDirectory() as folder:
+        draft = dataclasses.replace(export, folder=Path(folder))
+        if export.int8:
+            assert samples is not None
+            console.say(f"Calibrating for {export.format.runtime} on {console.count(samples.sample_count, 'sample')}.")
+        else:
+            network = write_and_open(draft, graph, metadata)
+            difference = checking.require_agreement(network, deployed, inputs, config.half)
+            console.say(f"{export.format.runtime} agrees with the model to {difference}.")
+        if selection:
+            graph = with_selection(graph, selection, len(model.names))
+            metadata = onnx_file.describe(model, config.batch_size, deployed.layout, selection)
+        if selection or export.int8:
+            checking.require_finite(write_and_open(draft, graph, metadata, samples), inputs)
+        export.publish(draft)
+    console.say(f"Wrote {export.path} ({console.size(export.byte_count)}).")
+
+
+def write_and_open(
+    draft: Export, graph: Graph, metadata: Metadata, samples: SampleBatches | None = None
+) -> OnnxNetwork:
+    draft.write(graph, metadata, samples)
+    try:
+        with console.muted():
+            return OnnxNetwork(draft.path, CPU)
+    except InputError:
+        raise Failure(f"{draft.format.runtime} cannot load the export. Try another --opset, or no --half.") from None
+
+
+def measure(
+    bench: table.Bench,
+    model: Detector,
+    exports: list[Export],
+    selection: Selection | None,
+    config: ExportOptions,
+    device: torch.device,
+) -> None:
+    """The checkpoint gets the inputs that the files get: a file of fixed size pads every image to that size."""
+    width, height = model.framing.canvas
+    checkpoint = Predictor(model, device, size=() if config.dynamic else (height, width))
+    weights = find_weights(config.weights)
+    reference = bench.row(weights, weights.stat().st_size, checkpoint)
+    selected_map = bench.map(checkpoint, selection) if selection else reference.map
+    rows = []
+    for export in exports:
+        with console.muted():
+            predictor = Predictor(OnnxNetwork(export.path, device), device)
+        rows.append(bench.row(export.path, export.byte_count, predictor, is_int8=export.int8))
+    table.show(reference, rows, selected_map, tiled=bool(model.framing.tile))
 
 
 def main() -> None:

@@ -11,6 +11,7 @@ from torch import Tensor
 from boxwright.models import families, published
 from boxwright.models.detector import Detector
 from boxwright.models.foreign import darknet, peer_checkpoint, peer_yaml, pickles
+from boxwright.models.foreign.onnx_file import is_exported
 from boxwright.models.spec import ModelSpec
 from boxwright.utils import errors
 from boxwright.utils.data.dataset import DataChoice
@@ -66,11 +67,13 @@ def restore(checkpoint: dict[str, Any], plugin: Plugin = NO_PLUGIN) -> Detector:
 
 
 def _read(name: str, cfg: str, plugin: Plugin, for_training: bool) -> tuple[Detector, dict[str, Tensor]]:
-    path = find_weights(name)
-    if path.suffix == ".onnx":
+    if is_exported(name):
         raise InputError(
-            "an ONNX file can be run, but not trained or exported", "Give the .pt that it was made from.", path
+            "an ONNX file or OpenVINO model can be run, but not trained or exported",
+            "Give the .pt that it was made from.",
+            name,
         )
+    path = find_weights(name)
     with _understanding(path):
         if is_darknet(name):
             return darknet.read_weights(path, cfg, partial=for_training)

@@ -3,8 +3,10 @@
 import shutil
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
+from helpers import SAMPLES
 from layouts import put
 
 from boxwright import export, models
@@ -31,11 +33,29 @@ def test_the_metadata_has_what_ultralytics_wants(exported):
     assert metadata(exported).items() >= {"task": "detect", "batch": "2", "format": "1"}.items()
 
 
-def test_a_file_of_the_first_release_opens_and_is_replaced(exported, trained):
+def test_a_file_of_the_first_release_opens_and_is_replaced(trained):
     shutil.copytree(trained, "run")
-    path = put("run/weights/best.onnx", with_only(exported, ["format", "names", "stride", "layout", "imgsz", "data"]))
-    assert models.load(path).names == ("circle", "square", "triangle")
+    path = shutil.copy(SAMPLES / "format1" / "last.onnx", "run/weights/best.onnx")
+    assert_runs_as_the_sample(path, conf=0.001)
     assert metadata(export.run(weights="run/weights/best.pt"))["batch"] == "1"
+
+
+def test_a_file_of_format_2_opens_and_a_later_one_is_refused():
+    path = SAMPLES / "format2" / "last.onnx"  # from --nms --conf-thres 0.001 --max-det 10
+    assert_runs_as_the_sample(path, conf=0.001, most=10)
+    graph = onnx.load(path)
+    onnx.helper.set_model_props(graph, metadata(path) | {"format": "3"})
+    with pytest.raises(InputError, match="Upgrade"):
+        models.load(put("later.onnx", graph.SerializeToString()))
+
+
+def assert_runs_as_the_sample(path, conf, most=None):
+    """Both samples were exported from the same checkpoint."""
+    image = np.random.default_rng(0).integers(256, size=(64, 64, 3), dtype=np.uint8)
+    found = models.load(path)(image, conf=conf)
+    expected = models.load(SAMPLES / "format1" / "run" / "weights" / "last.pt")(image, conf=conf)
+    assert len(found.scores) > 0
+    np.testing.assert_allclose(found.scores, expected.scores[:most], atol=1e-6)
 
 
 def test_somebody_elses_file_is_kept_and_named_for_what_it_is(exported):

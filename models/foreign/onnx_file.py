@@ -1,93 +1,38 @@
-"""ONNX files in YOLOv5's and YOLOv8's output layouts: writing them, and running them with onnxruntime."""
+"""Exported files, ONNX and OpenVINO: their layouts and metadata, and running one as a Detector is run."""
 
 import ast
-import importlib
-import io
 import json
-import warnings
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from boxwright.models.detector import Detector
+from boxwright.models.foreign.runtimes import open_session
 from boxwright.models.heads.base import Predictions
 from boxwright.utils.data.dataset import DataChoice
-from boxwright.utils.errors import Failure, InputError, blame
+from boxwright.utils.errors import InputError, blame
 from boxwright.utils.framing import Framing
 from boxwright.utils.images import Size
-from boxwright.utils.system import console, files, text
-from boxwright.utils.system.signatures import what_it_is
+from boxwright.utils.system import console, files
 
-FORMAT = 1
+FORMAT = 2  # adds the layout DETECTIONS. A file in another layout still says 1, so that the first release opens it.
 INPUT = "images"
 OUTPUT = "output0"
+DETECTIONS = "detections"  # the layout batch x max_det x (corners, score, class)
 
-_LOG_ERRORS_ONLY = 3
-_OUR_KEYS = {"format", "layout", "data"}  # of the metadata: no other exporter writes all of them
-_MAX_BYTES = 2**31  # of any protobuf message
-
-
-class Deployed(nn.Module):
-    """A detector with one output, in the layout that deployment code for that family expects."""
-
-    def __init__(self, model: Detector, layout: str) -> None:
-        super().__init__()
-        self.model = model
-        self.layout = layout
-
-    def forward(self, images: Tensor) -> Tensor:
-        predictions = self.model.predict(images)
-        if self.layout == "yolov5":
-            return torch.cat(predictions, 2).to(images.dtype)
-        return torch.cat([predictions.boxes, predictions.scores], 2).transpose(1, 2).to(images.dtype)
+_SURE_SCORE = 0.25  # a full output whose last row is below this has lost nothing that anybody would miss
 
 
-def as_rows(output: Tensor, layout: str) -> Tensor:
-    """An output in either layout as (batch, boxes, values), with a box's centre and size as its first four values."""
-    return output if layout == "yolov5" else output.transpose(1, 2)
+class Selection(NamedTuple):
+    """How a file in the layout DETECTIONS chooses its rows: by NMS or, for an end-to-end branch, by score alone."""
 
-
-def serialize(deployed: Deployed, example: Tensor, opset: int, dynamic: bool) -> bytes:
-    """The content of an ONNX file, traced on an input like `example`."""
-    onnx = _library("onnx")
-    content: Any = io.BytesIO()
-    box_axis = 1 if deployed.layout == "yolov5" else 2
-    axes = {INPUT: {0: "batch", 2: "height", 3: "width"}, OUTPUT: {0: "batch", box_axis: "boxes"}}
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        # The newer exporter writes opset 18 or later whatever is asked, and its weights into a second file.
-        torch.onnx.export(
-            deployed,
-            (example,),
-            content,
-            input_names=[INPUT],
-            output_names=[OUTPUT],
-            opset_version=opset,
-            dynamic_axes=axes if dynamic else None,
-            dynamo=False,
-        )
-    graph = onnx.load_from_string(content.getvalue())
-    onnx.helper.set_model_props(graph, _metadata(deployed, example))
-    onnx.checker.check_model(graph)
-    return bytes(graph.SerializeToString())
-
-
-def _metadata(deployed: Deployed, example: Tensor) -> dict[str, str]:
-    model = deployed.model
-    metadata = {
-        "format": FORMAT,
-        "names": dict(enumerate(model.names)),  # a Python literal, which is what existing deployment code parses
-        "stride": model.stride,
-        "layout": deployed.layout,
-        "imgsz": list(example.shape[2:]),
-        "tile": model.framing.tile,
-        **model.trained_on.stored(),
-        "task": "detect",  # Ultralytics wants this and the next
-        "batch": example.shape[0],
-    }
-    return {key: str(value) for key, value in metadata.items()}
+    max_detections: int
+    nms: bool = False
+    confidence: float = 0
+    iou: float = 1
+    agnostic: bool = False
 
 
 def is_exported(name: str) -> bool:
@@ -96,44 +41,48 @@ def is_exported(name: str) -> bool:
     return path.suffix in (".onnx", ".xml") or (path.is_dir() and any(path.glob("*.xml")))
 
 
-def is_our_export(path: Path) -> bool:
-    """Whether export.py wrote this file. A quantiser keeps the metadata, but names itself as the producer."""
-    onnx = _library("onnx")
-    try:
-        graph = onnx.load_from_string(path.read_bytes())
-    except Exception:  # protobuf's errors share no other base
-        return False
-    keys = {entry.key for entry in graph.metadata_props}
-    return graph.producer_name == "pytorch" and keys >= _OUR_KEYS
+def as_rows(output: Tensor, layout: str) -> Tensor:
+    """An output in any layout as (batch, boxes, values), with the box as its first four values."""
+    return output.transpose(1, 2) if layout == "yolov8" else output
+
+
+def describe(model: Detector, batch_size: int, layout: str, selection: Selection | None = None) -> dict[str, str]:
+    """The metadata of an export. Lists and tables are Python literals, which existing deployment code parses."""
+    width, height = model.framing.canvas
+    metadata = {
+        "format": 1,
+        "names": dict(enumerate(model.names)),
+        "stride": model.stride,
+        "layout": layout,
+        "imgsz": [height, width],
+        "tile": model.framing.tile,
+        **model.trained_on.stored(),
+        "task": "detect",  # Ultralytics wants this, the next, and end2end
+        "batch": batch_size,
+    }
+    if selection:
+        metadata |= {"format": FORMAT, "layout": DETECTIONS, "selection": selection._asdict(), "end2end": True}
+    return {key: str(value) for key, value in metadata.items()}
 
 
 class OnnxNetwork:
     """Runs an exported file as a Detector is run."""
 
-    needs_nms = True
-
-    def __init__(self, path: Path, device: torch.device, content: bytes | None = None) -> None:
-        """`content` stands in for a file that is not written yet."""
-        runtime = _library("onnxruntime")
-        runtime.disable_telemetry_events()
-        settings = runtime.SessionOptions()
-        settings.intra_op_num_threads = torch.get_num_threads()
-        settings.log_severity_level = _LOG_ERRORS_ONLY
-        providers = _providers(runtime, device)
-        graph = content or text.read_bytes(path, _MAX_BYTES)
-        try:
-            self.session = runtime.InferenceSession(graph, settings, providers=providers)
-        except Exception:  # onnxruntime's errors share no other base
-            if content:
-                raise Failure("onnxruntime cannot load the export. Try another --opset, or no --half.") from None
-            raise _unloadable(path) from None
+    def __init__(self, path: Path, device: torch.device) -> None:
+        """`path` is an ONNX file, or an OpenVINO model's folder or .xml file."""
+        self.session = open_session(path, device)
         with blame(path):
-            self._read_metadata(self.session.get_modelmeta().custom_metadata_map)
-        (images,) = self.session.get_inputs()
-        batch, _, height, width = images.shape
-        self.batch_size: int | None = batch if isinstance(batch, int) else None
-        self.fixed_size: Size | None = (width, height) if isinstance(height, int) else None
-        self.dtype = torch.float16 if "float16" in images.type else torch.float32
+            self._read_metadata(self.session.metadata)
+        self.needs_nms = self.selection is None
+        self.batch_size, _, height, width = self.session.input_shape
+        self.fixed_size: Size | None = (width, height) if width and height else None
+        self.dtype = self.session.dtype
+        self._has_been_full = False
+        if self.selection and self.selection.nms:
+            console.notice(
+                f"{path} has NMS inside, at confidence {self.selection.confidence:g} and IoU {self.selection.iou:g}. "
+                "No flag changes these or brings back a weaker box, so they bound its mAP."
+            )
 
     def _read_metadata(self, metadata: dict[str, str]) -> None:
         if "layout" in metadata:
@@ -143,13 +92,14 @@ class OnnxNetwork:
             self.names: tuple[str, ...] = tuple(str(name) for name in names_by_number.values())
             self.stride = int(metadata["stride"])
             self.layout = metadata["layout"]
+            self.selection = Selection(**ast.literal_eval(metadata["selection"])) if self.layout == DETECTIONS else None
             height, width = json.loads(metadata["imgsz"])
             self.framing = Framing((width, height), int(metadata.get("tile", 0)))
             class_choice = ast.literal_eval(metadata.get("class_choice", "[]"))
             self.trained_on = DataChoice.from_stored(metadata | {"class_choice": class_choice})
         except (KeyError, ValueError, SyntaxError, TypeError, AttributeError):
             raise InputError(
-                "it is an ONNX model without the metadata that export.py writes",
+                "it is a model without the metadata that export.py writes",
                 "Give the weights that it was made from, or export them with export.py.",
             ) from None
 
@@ -163,39 +113,25 @@ class OnnxNetwork:
         for part in images.to("cpu", self.dtype).split(self.batch_size or len(images)):
             count = len(part)
             repeating = torch.arange(self.batch_size or count) % count
-            (output,) = self.session.run([OUTPUT], {INPUT: part[repeating].contiguous().numpy()})
-            outputs.append(torch.from_numpy(output[:count]))
+            outputs.append(torch.from_numpy(self.session(part[repeating].contiguous().numpy())[:count]))
         return torch.cat(outputs).to(images.device, torch.float32)
 
     def predict(self, images: Tensor) -> Predictions:
         rows = as_rows(self.run(images), self.layout)
-        boxes = rows[..., :4]
+        if self.layout == DETECTIONS:
+            return self._from_detections(rows)
         if self.layout == "yolov5":
-            objectness, class_scores = rows[..., 4:5], rows[..., 5:]
-        else:
-            objectness, class_scores = torch.ones_like(rows[..., :1]), rows[..., 4:]
-        return Predictions(boxes, objectness, class_scores)
+            return Predictions(rows[..., :4], rows[..., 4:5], rows[..., 5:])
+        return Predictions(rows[..., :4], torch.ones_like(rows[..., :1]), rows[..., 4:])
 
-
-def _unloadable(path: Path) -> InputError:
-    content = what_it_is(path)
-    if content in ("", "an ONNX model"):
-        return InputError(
-            "not a whole ONNX file, or one that this onnxruntime cannot run", "Export the model again.", path
-        )
-    return InputError(f"not an ONNX model: it is {content}", "Check the file's name and where it came from.", path)
-
-
-def _providers(runtime: Any, device: torch.device) -> list[Any]:
-    if device.type == "cuda" and "CUDAExecutionProvider" in runtime.get_available_providers():
-        return [("CUDAExecutionProvider", {"device_id": device.index})]
-    if device.type != "cpu":
-        console.notice("this onnxruntime runs on the CPU only. For a GPU, install onnxruntime-gpu.")
-    return ["CPUExecutionProvider"]
-
-
-def _library(name: str) -> Any:
-    try:
-        return importlib.import_module(name)
-    except ImportError:
-        raise InputError(f"ONNX files need the package {name}", "Run: pip install onnx onnxruntime") from None
+    def _from_detections(self, rows: Tensor) -> Predictions:
+        """Each row becomes a box that has a score for its own class only."""
+        low, high, scores, classes = rows.split([2, 2, 1, 1], 2)
+        if not self._has_been_full and scores[:, -1].max() > _SURE_SCORE:
+            self._has_been_full = True
+            console.warn(
+                f"an image fills all {rows.shape[1]} rows of this file's output, so objects may be lost. "
+                "Export it again with a larger --max-det."
+            )
+        class_scores = rows.new_zeros(*rows.shape[:2], len(self.names)).scatter_(2, classes.long(), scores)
+        return Predictions(torch.cat([(low + high) / 2, high - low], 2), torch.ones_like(scores), class_scores)

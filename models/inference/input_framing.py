@@ -33,7 +33,7 @@ def _canvas(network: Detector | OnnxNetwork, imgsz: Sequence[int]) -> Size:
     asked = sides[-1], sides[0]
     if fixed and asked != fixed and sides != [max(fixed)]:
         raise InputError(
-            f"this ONNX file takes --imgsz {fixed[1]} {fixed[0]} only",
+            f"this exported file takes --imgsz {fixed[1]} {fixed[0]} only",
             "Export it again at your size, or with --dynamic.",
         )
     return fixed or asked

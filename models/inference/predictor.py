@@ -70,7 +70,7 @@ class Predictor:
             )
         elif half or (augment and network.fixed_size):
             raise InputError(
-                "an ONNX file runs in the precision and at the size that it was exported with",
+                "an exported file runs in the precision and at the size that it was exported with",
                 "Export it with --half, or with --dynamic for --augment.",
             )
         self.network = network

@@ -20,7 +20,7 @@ class ModelOptions:
     }
 
     weights: str = option(
-        "", "our .pt, a YOLOv5 or Ultralytics .pt, or Darknet .weights; val and detect run .onnx too", "Model"
+        "", "our .pt, a YOLOv5 or Ultralytics .pt, or Darknet .weights; val and detect run exports too", "Model"
     )
     cfg: str = option("", "the cfg of Darknet weights; by default the one beside them", "Model")
     imgsz: tuple[int, ...] = option(

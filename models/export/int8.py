@@ -1,0 +1,103 @@
+"""INT8 through ONNX Runtime's and NNCF's quantisers, with one rule for what stays in floating point."""
+
+import io
+import logging
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from boxwright.models.export.calibration import SampleBatches
+from boxwright.models.export.tracing import Graph, simplified
+from boxwright.models.foreign.onnx_file import INPUT
+from boxwright.models.foreign.runtimes import library
+from boxwright.utils.boxes import Array
+
+
+class Operation(NamedTuple):
+    """A node of a graph, in either runtime's form."""
+
+    name: str
+    is_convolution: bool
+    sources: Sequence[str]  # the names of the nodes whose values it reads
+
+
+def kept_in_float(operations: Sequence[Operation]) -> list[str]:
+    """The names of the operations that no convolution follows. `operations` are in the order of execution.
+
+    These are the layers that give the outputs, decoding and NMS. Their tensors hold pixels beside probabilities, which
+    no one scale of 256 steps can serve, and no later layer averages their rounding errors away.
+    """
+    before_convolution: set[str] = set()
+    for operation in reversed(operations):
+        if operation.is_convolution or operation.name in before_convolution:
+            before_convolution.update(operation.sources)
+    return [operation.name for operation in operations if operation.name not in before_convolution]
+
+
+class _Feeds:
+    """Samples as ONNX Runtime's calibrator asks for them."""
+
+    def __init__(self, samples: SampleBatches) -> None:
+        self._batches = iter(samples)
+
+    def get_next(self) -> dict[str, Array] | None:
+        batch = next(self._batches, None)
+        return None if batch is None else {INPUT: batch}
+
+
+def quantise_onnx(graph: Graph, samples: SampleBatches) -> Graph:
+    """In the QDQ form, whose operators are standard ones."""
+    quantization = library("onnxruntime.quantization")
+    graph = simplified(graph)
+    nodes = graph.graph.node
+    makers = {value: node.name for node in nodes for value in node.output}
+    operations = [
+        Operation(node.name, node.op_type == "Conv", [makers[value] for value in node.input if value in makers])
+        for node in nodes
+    ]
+    with tempfile.TemporaryDirectory() as folder, _logs_hidden():
+        path = Path(folder, "int8.onnx")
+        quantization.quantize_static(
+            graph,
+            path,
+            _Feeds(samples),
+            op_types_to_quantize=["Conv"],
+            nodes_to_exclude=kept_in_float(operations),
+            per_channel=True,
+            activation_type=quantization.QuantType.QUInt8,
+        )
+        return library("onnx").load(path)
+
+
+def quantise_openvino(model: Any, samples: SampleBatches) -> Any:
+    nncf = library("nncf")
+    operations = [
+        Operation(
+            node.get_friendly_name(),
+            node.get_type_name() in ("Convolution", "GroupConvolution"),
+            [value.get_node().get_friendly_name() for value in node.input_values()],
+        )
+        for node in model.get_ordered_ops()
+    ]
+    with _logs_hidden():
+        return nncf.quantize(
+            model,
+            nncf.Dataset(samples),
+            subset_size=len(samples),
+            preset=nncf.QuantizationPreset.MIXED,  # SiLU's values are far from symmetric
+            ignored_scope=nncf.IgnoredScope(names=kept_in_float(operations), validate=False),
+        )
+
+
+@contextmanager
+def _logs_hidden() -> Iterator[None]:
+    """The quantisers list every node that they skip, and advise steps that are already taken."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with redirect_stdout(io.StringIO()):
+            yield
+    finally:
+        logging.disable(before)

@@ -1,0 +1,105 @@
+"""The table that ends an export: each file's size, speed and mAP, beside the checkpoint's."""
+
+import dataclasses
+import statistics
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from boxwright.models.export.calibration import SampleBatches
+from boxwright.models.foreign.onnx_file import Selection
+from boxwright.models.inference.evaluation import measure_map, open_loader
+from boxwright.models.inference.predictor import Predictor
+from boxwright.models.inference.suppression import Suppression
+from boxwright.utils.data.dataset import Dataset
+from boxwright.utils.system import console
+from boxwright.utils.system.dist import World
+
+TOLERATED_LOSS = 0.02  # of mAP50-95
+
+_METRIC_CAP = 100
+_VALIDATION_BATCH = 16
+_FEWEST_RUNS, _MOST_RUNS, _TIMING_SECONDS = 5, 100, 1.0
+_INT8_REMEDY = "Try both quantisers with --include onnx openvino, more --calibration-images, or the file without INT8."
+_FLOAT_REMEDY = "Try it without --half, or with another --opset."
+
+
+class Row(NamedTuple):
+    name: str
+    byte_count: int
+    milliseconds: float
+    map: float
+    is_int8: bool = False
+
+
+class Bench:
+    """Measures models on a dataset's val split, as val.py does."""
+
+    def __init__(self, dataset: Dataset, class_numbers: Mapping[int, int], batch_size: int) -> None:
+        """`batch_size` is the one to time."""
+        self.split, self.names = dataset.splits["val"], dataset.names
+        self.class_numbers = class_numbers
+        self.batch_size = batch_size
+
+    def row(self, path: Path, byte_count: int, predictor: Predictor, is_int8: bool = False) -> Row:
+        return Row(str(path), byte_count, self.milliseconds(predictor), self.map(predictor), is_int8)
+
+    def map(self, predictor: Predictor, selection: Selection | None = None) -> float:
+        """With `selection`, a checkpoint keeps only the boxes that a file would."""
+        predictor = predictor.renamed(self.names, self.class_numbers)
+        predictor.suppression = _suppression_like(selection) if selection else Suppression.for_metrics(_METRIC_CAP)
+        world = World()
+        with open_loader(predictor, self.split, _VALIDATION_BATCH, None, world) as loader:
+            metrics = measure_map(predictor, loader, world, cap=_METRIC_CAP)
+        assert metrics is not None
+        return float(metrics.summary()["map"])
+
+    def milliseconds(self, predictor: Predictor) -> float:
+        """The median time of the network alone, for one image or tile of a batch."""
+        batch = next(iter(SampleBatches(self.split, predictor.framing, self.batch_size, self.batch_size)))
+        inputs = torch.from_numpy(batch).to(predictor.device)
+        seconds: list[float] = []
+        while len(seconds) < _FEWEST_RUNS or (sum(seconds) < _TIMING_SECONDS and len(seconds) < _MOST_RUNS):
+            started = time.perf_counter()
+            predictor.forward(inputs).boxes.cpu()  # the copy waits for a GPU
+            seconds.append(time.perf_counter() - started)
+        return 1000 * statistics.median(seconds) / self.batch_size
+
+
+def _suppression_like(selection: Selection) -> Suppression:
+    usual = Suppression.for_metrics(_METRIC_CAP)
+    capped = dataclasses.replace(usual, max_detections=selection.max_detections, negligible=1)
+    if not selection.nms:
+        return capped
+    return dataclasses.replace(
+        capped, confidence=selection.confidence, iou=selection.iou, agnostic=selection.agnostic, multi_label=False
+    )
+
+
+def show(checkpoint: Row, exports: Sequence[Row], selected_map: float, tiled: bool) -> None:
+    """`selected_map` is the checkpoint's mAP with only the boxes that the files keep."""
+    lines = [("File", "Size", "ms a tile" if tiled else "ms an image", "mAP50-95", "Change")]
+    for row in (checkpoint, *exports):
+        change = "" if row is checkpoint else f"{round(row.map - checkpoint.map, 3) + 0.0:+.3f}"
+        lines.append((row.name, console.size(row.byte_count), f"{row.milliseconds:.1f}", f"{row.map:.3f}", change))
+    console.say()
+    console.table(lines, align=">")
+    _warn_of_losses(checkpoint.map, exports, selected_map)
+
+
+def _warn_of_losses(checkpoint_map: float, exports: Sequence[Row], selected_map: float) -> None:
+    """A loss has two possible causes. Each that makes up a fair part of it is named."""
+    losers = [row for row in exports if checkpoint_map - row.map > TOLERATED_LOSS]
+    fair_part = TOLERATED_LOSS / 2
+    if losers and checkpoint_map - selected_map >= fair_part:
+        console.warn(
+            f"leaving out weak boxes, which mAP counts, loses {checkpoint_map - selected_map:.3f} of mAP50-95. "
+            "If you need them, try a larger --max-det or, with --nms, --conf-thres 0.001 --iou-thres 0.6."
+        )
+    for row in losers:
+        if selected_map - row.map >= fair_part:
+            cause, remedy = ("INT8", _INT8_REMEDY) if row.is_int8 else ("its runtime", _FLOAT_REMEDY)
+            console.warn(f"{row.name} loses {selected_map - row.map:.3f} of mAP50-95 to {cause}. {remedy}")
