@@ -41,6 +41,10 @@ def _onnx_metadata(path: Path) -> Metadata:
 def _write_openvino(paths: list[Path], graph: Graph, metadata: Metadata, samples: SampleBatches | None) -> None:
     openvino = library("openvino")
     model = openvino.Core().read_model(graph.SerializeToString())
+    passes = library("openvino.passes")
+    folding = passes.Manager()
+    folding.register_pass(passes.ConstantFolding())  # the reader leaves hundreds of computations on fixed shapes
+    folding.run_passes(model)
     if samples:
         model = int8.quantise_openvino(model, samples)
     for key, value in metadata.items():

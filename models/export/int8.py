@@ -3,16 +3,23 @@
 import io
 import logging
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from boxwright.models.export.calibration import SampleBatches
 from boxwright.models.export.tracing import Graph, simplified
 from boxwright.models.foreign.onnx_file import INPUT
 from boxwright.models.foreign.runtimes import library
 from boxwright.utils.boxes import Array
+
+# The operators between convolutions are quantised too, or the file would be slower than in fp32.
+_QUANTISED_OPERATORS = ["Conv", "Sigmoid", "Mul", "Add", "Concat", "Split", "Slice", "MaxPool", "Resize"]
+_SILU_FLOOR = -8.0  # below it, SiLU is within 0.003 of zero
 
 
 class Operation(NamedTuple):
@@ -57,18 +64,36 @@ def quantise_onnx(graph: Graph, samples: SampleBatches) -> Graph:
         Operation(node.name, node.op_type == "Conv", [makers[value] for value in node.input if value in makers])
         for node in nodes
     ]
+    settings = {
+        "CalibMovingAverage": True,  # a range is the mean of the samples' ranges, so that no outlier stretches it
+        "TensorQuantOverrides": {name: [{"rmin": np.float32(_SILU_FLOOR)}] for name in _silu_inputs(nodes)},
+    }
     with tempfile.TemporaryDirectory() as folder, _logs_hidden():
         path = Path(folder, "int8.onnx")
         quantization.quantize_static(
             graph,
             path,
             _Feeds(samples),
-            op_types_to_quantize=["Conv"],
+            op_types_to_quantize=_QUANTISED_OPERATORS,
             nodes_to_exclude=kept_in_float(operations),
             per_channel=True,
             activation_type=quantization.QuantType.QUInt8,
+            extra_options=settings,
         )
         return library("onnx").load(path)
+
+
+def _silu_inputs(nodes: Sequence[Any]) -> list[str]:
+    """The values that only SiLU reads. Their far negative side needs no steps, which leaves more for the rest."""
+    readers = defaultdict(list)
+    for node in nodes:
+        for value in node.input:
+            readers[value].append(node)
+    return [
+        value
+        for value, own in readers.items()
+        if [node.op_type for node in own] == ["Sigmoid", "Mul"] and own[0].output[0] in own[1].input
+    ]
 
 
 def quantise_openvino(model: Any, samples: SampleBatches) -> Any:

@@ -39,7 +39,8 @@ def trace(deployed: Deployed, example: Tensor, opset: int, dynamic: bool) -> Gra
     axes = {INPUT: {0: "batch", 2: "height", 3: "width"}, OUTPUT: {0: "batch", box_axis: "boxes"}}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        # The newer exporter writes opset 18 or later whatever is asked, and its weights into a second file.
+        # Torch's newer exporter starts from opset 18. In torch 2.14, asked for 17 it writes an invalid Split, and asked
+        # for 12 it stays at 18. Its files also have IR version 10, which onnxruntime refuses before 1.18.
         torch.onnx.export(
             copy.deepcopy(deployed).to(example),
             (example,),

@@ -60,8 +60,8 @@ class OnnxSession:
     def __init__(self, path: Path, device: torch.device) -> None:
         runtime = library("onnxruntime")
         settings = onnxruntime_settings()
-        # Without VNNI, x86's fastest 8-bit product can overflow. This takes a slower, exact one there.
-        settings.add_session_config_entry("session.x64quantprecision", "1")
+        if not torch.cpu._is_vnni_supported():  # x86's fastest 8-bit product then overflows; this takes an exact one
+            settings.add_session_config_entry("session.x64quantprecision", "1")
         providers = _providers(runtime, device)
         content = text.read_bytes(path, _MAX_BYTES)
         try:
