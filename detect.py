@@ -15,9 +15,9 @@ from boxwright.utils.media.outputs import Outputs, OutputSettings
 from boxwright.utils.media.reader import Reader
 from boxwright.utils.media.sources import Source, find_sources
 from boxwright.utils.options import cli
+from boxwright.utils.options.command import parse_command
 from boxwright.utils.options.detect import DetectOptions
 from boxwright.utils.options.detection import class_numbers
-from boxwright.utils.options.fields import parse
 from boxwright.utils.system import console, files, hardware, processes
 from boxwright.utils.system.processes import Stop
 
@@ -77,7 +77,7 @@ def detect_all(predictor: Predictor, reader: Reader, outputs: Outputs, stop: Sto
 
 def run(**options: Any) -> Path:
     """Detect. The options are the flags' names. Returns the folder of the outputs."""
-    config = DetectOptions(**parse(DetectOptions, options))
+    config = DetectOptions(**parse_command(DetectOptions, options))
     sources = find_sources(config.source, skip=Path(config.project))
     settings = output_settings(config, sources)
     if config.view_img:

@@ -24,8 +24,8 @@ from boxwright.models.weights import find_weights, read_weights
 from boxwright.utils.data.dataset import SINGLE_CLASS, Dataset
 from boxwright.utils.errors import Failure, InputError
 from boxwright.utils.options import cli
+from boxwright.utils.options.command import parse_command
 from boxwright.utils.options.export import ExportOptions
-from boxwright.utils.options.fields import parse
 from boxwright.utils.options.val import ValOptions
 from boxwright.utils.plugin import load_plugin
 from boxwright.utils.system import console, hardware, interrupts
@@ -45,7 +45,7 @@ class Traced(NamedTuple):
 
 def run(**options: Any) -> Path:
     """Export. The options are the flags' names. Returns the last export, which with `int8` is an INT8 one."""
-    config = ExportOptions(**parse(ExportOptions, options))
+    config = ExportOptions(**parse_command(ExportOptions, options))
     device = hardware.select_device(config.device or "cpu")
     with (
         interrupts.unwinding("Only the files named above are written."),
@@ -84,8 +84,9 @@ def open_model(config: ExportOptions) -> Detector:
 
 
 def open_dataset(model: Detector, config: ExportOptions, split: str) -> Dataset:
-    as_val = {"weights": config.weights, "data": config.data, "task": split, "skip_bad": config.skip_bad}
-    return val.open_dataset(ValOptions(**parse(ValOptions, as_val)), model.trained_on, model.names == (SINGLE_CLASS,))
+    given = {"weights": config.weights, "data": config.data, "task": split, "skip_bad": config.skip_bad}
+    as_val = ValOptions(**parse_command(ValOptions, given))
+    return val.open_dataset(as_val, model.trained_on, model.names == (SINGLE_CLASS,))
 
 
 def open_bench(model: Detector, config: ExportOptions) -> table.Bench:

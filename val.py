@@ -23,7 +23,7 @@ from boxwright.utils.evaluation.audit import Auditor
 from boxwright.utils.evaluation.metrics import Metrics
 from boxwright.utils.media.split_outputs import OnImage, coco_results, label_files
 from boxwright.utils.options import cli
-from boxwright.utils.options.fields import parse
+from boxwright.utils.options.command import parse_command
 from boxwright.utils.options.val import ValOptions
 from boxwright.utils.report import comparison, page, suspects, validation
 from boxwright.utils.system import console, files, hardware, interrupts, ownership
@@ -48,7 +48,7 @@ def run(**options: Any) -> dict[str, Any]:
 
     With `against`, the content of `comparison.json` is there too, as `comparison`.
     """
-    config = ValOptions(**parse(ValOptions, options))
+    config = ValOptions(**parse_command(ValOptions, options))
     device = hardware.select_device(config.device)
     with interrupts.unwinding("The reports are incomplete."), hardware.configured(device, World().cpus):
         predictor = open_predictor(config, config.augment)

@@ -1,5 +1,6 @@
 """Ultralytics' spelling of a command, and the peers' files of options."""
 
+import contextlib
 import random
 import shlex
 import sys
@@ -10,14 +11,14 @@ import yaml
 from forked import Forked
 from helpers import ROOT, finish, last
 
-from boxwright import detect, train, val
+from boxwright import detect, export, train, val
 from boxwright.__main__ import choose
 from boxwright.utils.errors import InputError
 from boxwright.utils.options import cli, keys
-from boxwright.utils.options.declaration import describe, flag, spellings
+from boxwright.utils.options.command import parse_command
 from boxwright.utils.options.detect import DetectOptions
 from boxwright.utils.options.export import ExportOptions
-from boxwright.utils.options.fields import parse
+from boxwright.utils.options.fields import describe, flag, spellings
 from boxwright.utils.options.hyp import Hyp
 from boxwright.utils.options.train import TrainOptions
 from boxwright.utils.options.val import ValOptions
@@ -38,7 +39,7 @@ ARGS = {
 
 def options(line):
     command, words = choose(shlex.split(line))
-    return parse(KINDS[command], cli.parse(KINDS[command], words))
+    return parse_command(KINDS[command], cli.parse(KINDS[command], words))
 
 
 def write(name, content):
@@ -73,6 +74,12 @@ def write(name, content):
         ("predict source=http://h/a?b=1,2 show", "detect --source http://h/a?b=1,2 --view-img"),
         ("detect --show --line-width 2 classes=[0,2]", "detect --view-img --line-thickness 2 --classes 0 2"),
         ("predict show_labels=False show_conf=False save=False", "detect --hide-labels --hide-conf --nosave"),
+        ("val plots=False classes=[0,2] against=b.pt audit", "val --noplots --classes 0 2 --against b.pt --audit"),
+        ("predict save_json=True end2end=True", "detect --save-json --end-to-end"),
+        ("val nms=False", "val --end-to-end"),
+        ("export format=openvino int8=True data=d.yaml", "export --include openvino --int8 --data d.yaml"),
+        ("export quantize=8 simplify=True end2end=True", "export --int8 --simplify --end-to-end"),
+        ("export nms=True conf=0.3 iou=0.5 max_det=9", "export --nms --conf-thres 0.3 --iou-thres 0.5 --max-det 9"),
         ("export --format onnx opset=13 dynamic=True batch=2", "export --include onnx --opset 13 --dynamic --batch 2"),
     ],
 )
@@ -146,7 +153,7 @@ def test_differences_are_told_in_one_notice_and_only_to_those_who_use_the_spelli
     assert output.count("Note:") == 1 and len(output.splitlines()) == 6 and "show=False has no effect" in output
     assert all(word in output for word in ("time stops", "batch=0.6", "anchor-free", "classification", "Muon"))
     options("train --time 2 --classes a")
-    assert parse(TrainOptions, {"time": 2, "freeze": [3]})["freeze"] == (3,)
+    assert parse_command(TrainOptions, {"time": 2, "freeze": [3]})["freeze"] == (3,)
     assert capsys.readouterr().out == ""
 
 
@@ -166,10 +173,20 @@ def test_no_row_hides_an_option_and_every_shared_key_is_one():
     for command, kind in KINDS.items():
         for name, (hint, _, _) in describe(kind).items():
             if hint is bool:
-                assert parse(kind, {name: True, "mode": command}) == {name: True}
+                assert parse_command(kind, {name: True, "mode": command}) == {name: True}
     for row in keys.ROWS:
         if row.meaning.startswith(("only", "no effect")) and row.names != "task":
             assert not any(name in spellings(KINDS[x]) for name in row.names.split() for x in row.commands), row.names
+
+
+def test_every_row_leads_to_an_option_in_each_of_its_commands():
+    for row in keys.ROWS:
+        for command in row.commands:
+            for name in row.names.split():
+                for value in ("True", "False"):
+                    with contextlib.suppress(InputError):  # a value that this key does not take
+                        given = row.convert(name, value, keys.Call(command, {name: value}))
+                        assert given.keys() <= {*spellings(KINDS[command]), *describe(Hyp)}, (command, name)
 
 
 def test_the_page_has_the_table():
@@ -189,7 +206,7 @@ def test_the_args_of_an_ultralytics_run_are_options(key, capsys):
     assert "args.yaml holds options of Ultralytics" in capsys.readouterr().out
     other = TrainOptions(**given_options({key: "args.yaml", "model": "b.pt"}))
     assert (other.cfg, other.weights) == ("", "b.pt")
-    assert parse(ValOptions, {"cfg": "args.yaml", "model": "b.pt"})["iou_thres"] == 0.7
+    assert parse_command(ValOptions, {"cfg": "args.yaml", "model": "b.pt"})["iou_thres"] == 0.7
 
 
 def test_the_args_of_an_ultralytics_run_are_a_hyp_file():
@@ -217,7 +234,7 @@ def test_a_peers_file_is_refused_at_its_line(key, change, message):
 
 def test_a_key_overrides_what_would_be_refused_in_a_peers_file():
     assert given_options({"cfg": write("args.yaml", ARGS | {"cutmix": 0.3}), "cutmix": 0})["epochs"] == 7
-    config = ExportOptions(**parse(ExportOptions, {"cfg": "args.yaml", "format": "onnx"}))
+    config = ExportOptions(**parse_command(ExportOptions, {"cfg": "args.yaml", "format": "onnx"}))
     assert (config.include, config.batch_size) == (("onnx",), 12)
 
 
@@ -259,7 +276,7 @@ def test_the_boxwright_command_has_help_and_refuses_with_one_line():
     assert boxwright("pose", "train", status=2).startswith("Error: there is no task pose")
 
 
-def test_python_callers_train_resume_validate_and_detect_with_the_keys(tiny):
+def test_python_callers_train_resume_validate_detect_and_export_with_the_keys(tiny):
     settings = {"data": tiny["data"], "imgsz": 64, "batch": 6, "device": "cpu"}
     folder = train.run(model=tiny["cfg"], epochs=1, lr0=0.004, box=3, amp=False, plots=False, **settings)
     weights = folder / "weights" / "last.pt"
@@ -269,3 +286,5 @@ def test_python_callers_train_resume_validate_and_detect_with_the_keys(tiny):
     assert val.run(model=weights, split="train", **settings)["images"] == 24
     source = Path(tiny["data"]).parent / "images" / "val"
     assert not list(detect.run(model=weights, source=source, save=False, classes=None).glob("*.jpg"))
+    with pytest.raises(InputError, match="format=engine"):
+        export.run(model=weights, format="engine")

@@ -10,7 +10,7 @@ from typing import Any, Literal, NoReturn
 
 from boxwright.utils.errors import InputError, as_failure, suggest
 from boxwright.utils.options import keys, words
-from boxwright.utils.options.declaration import About, alternatives, describe, flag, spellings
+from boxwright.utils.options.fields import About, alternatives, describe, flag, spellings
 from boxwright.utils.options.translation import names_for
 from boxwright.utils.system import console, files
 

@@ -1,26 +1,190 @@
-"""What others use of options: their declaration, and `parse`, which puts the table of keys in front of the parser."""
+"""Frozen dataclasses as options: one declaration gives a field its type, limits, flag, help and reference entry."""
 
-from collections.abc import Mapping
+import dataclasses
+import math
+import os
+import re
+import types
+import typing
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypeVar
 
-from boxwright.utils.options import peer_files
-from boxwright.utils.options.declaration import checked, describe, environment, flag, option, parse_own
-from boxwright.utils.options.keys import command_of
-from boxwright.utils.options.translation import Translation, tell
+import numpy as np
+import torch
 
-__all__ = ["checked", "describe", "environment", "flag", "option", "parse"]
+from boxwright.utils.errors import InputError, blame, suggest
+from boxwright.utils.system.text import EMPTY
+
+T = TypeVar("T")
+# What torch can compute with. An option's own limits lie within these.
+LARGEST = {int: torch.iinfo(torch.int64).max, float: torch.finfo(torch.float32).max}
+PAIRS = "KEY=VALUE"  # the metavar of an option that takes a mapping too
+# No file can hold these, in its name or as UTF-8. The surrogates left out stand for bytes of a name that is not UTF-8.
+_UNWRITABLE = re.compile(r"[\x00\ud800-\udc7f\udd00-\udfff]")
+TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+
+
+@dataclasses.dataclass(frozen=True)
+class About:
+    """What is known of an option besides its type and default."""
+
+    help: str
+    group: str = ""
+    aliases: tuple[str, ...] = ()
+    low: float = -math.inf
+    high: float = math.inf
+    bare: object = None  # the value of the flag when nothing follows it
+    metavar: str | None = None
+    fixed: bool = False  # part of what a run is, so that a resume cannot change it
+    home: bool = True  # in a single text, a leading ~ stands for a home folder
+
+
+def option(default: T, help: str, group: str = "", **about: Any) -> T:
+    return dataclasses.field(default=default, metadata={"about": About(help, group, **about)})
+
+
+def describe(kind: type) -> dict[str, tuple[Any, Any, About]]:
+    """The type, default and description of each option of a dataclass, by name."""
+    return {field.name: (field.type, field.default, field.metadata["about"]) for field in dataclasses.fields(kind)}
+
+
+def spellings(kind: type) -> dict[str, str]:
+    """The option that each name and alias stands for."""
+    return {alias: name for name, (_, _, about) in describe(kind).items() for alias in (name, *about.aliases)}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def alternatives(hint: Any) -> tuple[Any, ...]:
+    """The members of a union, or the type itself."""
+    return typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, types.UnionType) else (hint,)
 
 
 def parse(kind: type, values: Mapping[str, Any], file: str | Path = "") -> dict[str, Any]:
-    """Check and convert values. A command also takes Ultralytics' keys, except from a `file` of our own."""
-    if file or not command_of(kind):
-        return parse_own(kind, values, file)
-    values, peer_file = peer_files.take_options_file(kind, values)
-    given = Translation(kind, values)
-    if peer_file is None:
-        tell(given.notes)
-        return given.options()
-    stored = peer_file.translated(kind, overridden=values.keys())
-    tell([*stored.notes, *given.notes])
-    return given.options_over(stored)
+    """Check and convert values that are under the names of `kind`. Aliases become names."""
+    known, names = describe(kind), spellings(kind)
+    lines = getattr(values, "lines", {})
+    parsed = {}
+    for key, value in values.items():
+        with blame(file, lines.get(key, 0)):
+            name = names.get(str(key).replace("-", "_"))
+            if name is None:
+                raise InputError(f"unknown key '{key}'", suggest(str(key), known))
+            hint, _, about = known[name]
+            if about.metavar == PAIRS and isinstance(value, Mapping):
+                value = [f"{left}={plain(right)}" for left, right in value.items()]
+            parsed[name] = checked(key, value, hint, about.low, about.high)
+            if about.home and isinstance(parsed[name], str):
+                _check_home(key, parsed[name])
+    return parsed
+
+
+def checked(key: str, value: Any, hint: Any, low: float = -math.inf, high: float = math.inf) -> Any:
+    """A value as the type `hint`, with every number in it from `low` to `high`, and every text fit for a file."""
+    try:
+        converted = _convert(plain(value), hint)
+    except ValueError:
+        raise InputError(f"{key} cannot be {value!r}", f"Give {_wanted(hint)}.") from None
+    for item in converted if isinstance(converted, tuple) else [converted]:
+        if type(item) in LARGEST:
+            _check_number(key, item, low, high)
+        elif isinstance(item, str):
+            _check_text(key, item)
+    return converted
+
+
+def _check_number(key: str, number: float, low: float, high: float) -> None:
+    largest = LARGEST[type(number)]
+    lowest, highest = max(low, -largest), min(high, largest)
+    if lowest <= number <= highest:
+        return
+    if number < low and high == math.inf:
+        span = f"of {_figure(low)} or more"
+    else:
+        span = f"from {_figure(lowest)} to {_figure(highest)}"
+    raise InputError(f"{key} cannot be {number if abs(number) < 1e15 else _figure(number)}", f"Give a value {span}.")
+
+
+def _figure(number: float) -> str:
+    return f"{number:.10g}" if abs(number) < 1e10 else f"{number:.2g}"
+
+
+def _check_text(key: str, text: str) -> None:
+    if _UNWRITABLE.search(text):
+        raise InputError(f"{key} cannot be {text!r}", "Give text without NUL and without lone surrogates.")
+
+
+def _check_home(key: str, text: str) -> None:
+    if text.startswith("~") and os.path.expanduser(text) == text:
+        raise InputError(
+            f"{key} cannot be {text!r}: there is no such user's home folder",
+            "For your own, start with ~/. For a file whose name starts with ~, give its full path.",
+        )
+
+
+def plain(value: Any) -> Any:
+    """What a Python caller gave, in the types that a yaml file would give."""
+    if isinstance(value, np.floating):
+        return float(str(value))  # a float32 of 0.01 stands for 0.01, and not for 0.00999999978
+    if isinstance(value, torch.Tensor) or getattr(value, "ndim", None) == 0:
+        return value.tolist()
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    if isinstance(value, torch.device):
+        return str(value)
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, Iterable) and not isinstance(value, str | bytes):
+        return [plain(item) for item in value]
+    return value
+
+
+def _convert(value: Any, hint: Any) -> Any:
+    """A plain value, or the text of one, as the type `hint`. Raises ValueError."""
+    main_type, *others = alternatives(hint)
+    if type(None) in others and value in EMPTY:
+        return None
+    if isinstance(value, dict) and dict[str, Any] in others:
+        return value
+    if typing.get_origin(main_type) is tuple:
+        items = value if isinstance(value, list) else [value]
+        converted = tuple(_convert(item, typing.get_args(main_type)[0]) for item in items)
+        return converted[0] if len(converted) == 1 and type(converted[0]) in others else converted
+    if main_type is str and isinstance(value, list) and value and all(type(item) is int for item in value):
+        return ",".join(map(str, value))  # as in device=[0, 1]
+    if not isinstance(value, str) and not hasattr(value, "__float__"):
+        raise ValueError(value)
+    return _from_text(str(value), main_type)
+
+
+def _from_text(text: str, kind: Any) -> Any:
+    if kind is str:
+        return text
+    if kind is bool or typing.get_origin(kind) is Literal:
+        choices = TRUTH if kind is bool else {str(choice).lower(): choice for choice in typing.get_args(kind)}
+        if text.lower() not in choices:
+            raise ValueError(text)
+        return choices[text.lower()]
+    number = float(text)
+    if not math.isfinite(number) or (kind is int and not number.is_integer()):
+        raise ValueError(text)
+    if kind is int and text.isdecimal():
+        return int(text)  # with more digits than a float holds
+    return kind(number)
+
+
+def _wanted(hint: Any) -> str:
+    main_type = alternatives(hint)[0]
+    if typing.get_origin(main_type) is Literal:
+        return "one of " + ", ".join(map(str, typing.get_args(main_type)))
+    if typing.get_origin(main_type) is tuple:
+        return f"{_wanted(typing.get_args(main_type)[0])}, or several"
+    return {int: "a whole number", float: "a number", bool: "true or false", str: "text"}[main_type]
+
+
+def environment(name: str, default: float) -> float:
+    """A number from an environment variable."""
+    return float(checked(name, os.environ.get(name, default), float, low=0))

@@ -8,7 +8,7 @@ from typing import Any
 
 from boxwright.utils.errors import InputError, blame, suggest
 from boxwright.utils.options.common import Optimizer
-from boxwright.utils.options.declaration import describe, option, parse_own
+from boxwright.utils.options.fields import describe, option, parse
 from boxwright.utils.system import console, files, text
 
 FORMAT = 1
@@ -88,7 +88,7 @@ def parse_settings(settings: tuple[str, ...]) -> dict[str, Any]:
     for setting in settings:
         if "=" not in setting:
             raise InputError(f"--set {setting} has no value", "Write KEY=VALUE, such as lr0=0.005.")
-    return parse_own(Hyp, dict(setting.split("=", 1) for setting in settings), "--set")
+    return parse(Hyp, dict(setting.split("=", 1) for setting in settings), "--set")
 
 
 def notice_unused(hyp: Hyp, head: str) -> None:
@@ -116,7 +116,7 @@ def read_hyp(content: Mapping[str, Any], path: Path) -> tuple[dict[str, Any], di
     values = text.Mapping()
     values.update({key: value for key, value in content.items() if key not in ("base", "format")})
     values.lines = lines
-    own = parse_own(Hyp, values, path)
+    own = parse(Hyp, values, path)
     if "base" not in content:
         return {}, own
     recipes = {file.name: file for file in sorted((files.PACKAGE / "hyps").glob("hyp.*.yaml"))}

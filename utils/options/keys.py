@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from boxwright.utils.errors import InputError
-from boxwright.utils.options.declaration import TRUTH, checked, flag
+from boxwright.utils.options.fields import TRUTH, checked, flag
 
 TRAIN, VAL, DETECT, EXPORT = ("train",), ("val",), ("detect",), ("export",)
 COMMANDS = TRAIN + VAL + DETECT + EXPORT

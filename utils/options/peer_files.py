@@ -8,7 +8,7 @@ from typing import Any
 
 from boxwright.utils.errors import InputError
 from boxwright.utils.options import keys
-from boxwright.utils.options.declaration import describe, parse_own, spellings
+from boxwright.utils.options.fields import describe, parse, spellings
 from boxwright.utils.options.hyp import Hyp
 from boxwright.utils.options.translation import Translation, is_key, names_for, normal, retired_remedy
 from boxwright.utils.system import console, text
@@ -66,7 +66,7 @@ class PeerFile:
             nested = self.content.get("hyp")
             if not isinstance(nested, dict):
                 raise InputError("it is YOLOv5's opt.yaml", "Give the hyp.yaml beside it, or --options.", self.path)
-            return parse_own(Hyp, nested, self.path), [opening]
+            return parse(Hyp, nested, self.path), [opening]
         hyp_keys = {*describe(Hyp), "task", "dfl", "nbs", "bgr", "cutmix"}
         part = text.Mapping()
         for key, value in self.content.items():

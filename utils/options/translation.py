@@ -6,7 +6,7 @@ from typing import Any
 
 from boxwright.utils.errors import InputError, blame, suggest
 from boxwright.utils.options import keys
-from boxwright.utils.options.declaration import alternatives, checked, describe, flag, parse_own, plain, spellings
+from boxwright.utils.options.fields import alternatives, checked, describe, flag, parse, plain, spellings
 from boxwright.utils.options.hyp import Hyp
 from boxwright.utils.system import console
 
@@ -81,7 +81,7 @@ class Translation:
         if key != spelling:
             hint, _, about = describe(kind)[name]
             checked(key, value, hint, about.low, about.high)
-        value = parse_own(kind, {spelling: value})[name]
+        value = parse(kind, {spelling: value})[name]
         earlier = self._set_by.setdefault(name, key)
         are_aliases = earlier in self._spellings and key in self._spellings
         if place.get(name, value) != value and not are_aliases:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from boxwright.utils.errors import InputError, suggest
-from boxwright.utils.options.declaration import PAIRS, alternatives, describe, flag, spellings
+from boxwright.utils.options.fields import PAIRS, alternatives, describe, flag, spellings
 from boxwright.utils.options.hyp import Hyp
 from boxwright.utils.options.translation import is_key, names_for, normal
 

@@ -11,6 +11,7 @@ from boxwright.utils.data.dataset import Dataset
 from boxwright.utils.data.sources.demo import EPOCHS, IMAGE_SIZE
 from boxwright.utils.data.sources.spec import DEMO, find_dataset
 from boxwright.utils.errors import InputError, blame
+from boxwright.utils.options.command import parse_command
 from boxwright.utils.options.fields import describe, flag, parse
 from boxwright.utils.options.hyp import Hyp
 from boxwright.utils.options.train import DEFAULT_IMAGE_SIZE, TrainOptions
@@ -33,7 +34,7 @@ _NEW_RUN = "To train on from these weights in a new run, give its weights/last.p
 
 def given_options(flags: dict[str, Any]) -> dict[str, Any]:
     """The options that the user chose, by flags or in the file of --options."""
-    given = parse(TrainOptions, flags)
+    given = parse_command(TrainOptions, flags)
     if not given.get("options"):
         return given
     path = Path(given["options"]).expanduser()
