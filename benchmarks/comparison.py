@@ -12,7 +12,7 @@ from common import show
 from simulated import Skill, scenes, score_on
 
 from boxwright.utils.evaluation.comparison import compare_maps
-from boxwright.utils.evaluation.metrics import ClassMatches
+from boxwright.utils.evaluation.metrics import ClassMatches, _precision_by_recall
 
 BETTER, WORSE = Skill(error=0.07), Skill(error=0.08)
 POPULATION = 6000  # images, on which the true difference is measured
@@ -28,13 +28,12 @@ def time_at_cocos_size():
     started = time.process_time()
     compare_maps(*models)
     seconds = time.process_time() - started
-    show(("images", "objects", "mAP50-95", "CPU seconds"), [(5000, models[0].truths.sum(), models[0].map, seconds)])
+    row = (len(images), models[0].truths.sum(), f"{models[0].map:.3f}", f"{seconds:.1f}")
+    show(("images", "objects", "mAP50-95", "CPU seconds"), [row])
 
 
 def sample_of(metrics, chosen):
     """The metrics of some of the images, without matching them again."""
-    from boxwright.utils.evaluation.metrics import _precision_by_recall
-
     numbers = np.full(metrics.image_count, -1)
     numbers[chosen] = np.arange(len(chosen))
     truths, aps, matches = np.zeros_like(metrics.truths), np.full_like(metrics.average_precision, np.nan), {}

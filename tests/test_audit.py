@@ -14,7 +14,7 @@ from boxwright.utils import images
 from boxwright.utils.boxes import Detections, areas
 from boxwright.utils.data.sources.record import CROWD, DIFFICULT, REGULAR
 from boxwright.utils.data.split import Labels
-from boxwright.utils.evaluation.audit import LIKELY, Auditor
+from boxwright.utils.evaluation.audit import Auditor
 
 HERE, SHIFTED, INSIDE, FAR = (0, 0, 100, 100), (45, 0, 145, 100), (10, 10, 50, 50), (500, 500, 600, 600)
 
@@ -62,7 +62,7 @@ CASES = {
 @pytest.mark.parametrize(("labels", "found", "expected"), CASES.values(), ids=CASES)
 def test_what_is_doubted(labels, found, expected):
     suspects = audit([labelled(*labels)], [detected(*found)])
-    assert [(suspect.kind, suspect.label) for suspect in suspects if suspect.score >= LIKELY] == expected
+    assert [(suspect.kind, suspect.label) for suspect in suspects if suspect.score >= 0.3] == expected
 
 
 def test_planted_errors_come_before_the_mistakes_of_a_fair_detector():

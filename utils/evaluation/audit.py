@@ -14,12 +14,23 @@ from boxwright.utils.data.sources.record import CROWD, REGULAR
 from boxwright.utils.data.split import Labels, Split
 
 KINDS = MISSING, WRONG_CLASS, BAD_BOX = "missing", "wrong_class", "bad_box"
-LIKELY = 0.5  # the score from which a suspect is counted on the console
+LIKELY = 0.4  # the score from which a suspect is counted on the console
 
-_LOWEST_SCORE = 0.2  # that is listed
-_LOWEST_CONFIDENCE = 0.02  # that is evidence
+_LOWEST_SCORE = 0.15  # that is listed
+_LOWEST_CONFIDENCE = 0.05  # that is evidence
 _SAME_OBJECT = 0.6  # the IoU of two boxes
 _NEAR = 0.1  # the IoU from which a label may be meant for an object
+
+# Models often see objects that are not there, but are seldom sure of the wrong class or place of one that is. So a label
+# that is contradicted outranks one that is absent, and needs less confidence. benchmarks/audit.py measures these values.
+_MISSING_WEIGHT = 0.6
+_CONFIDENCE_POWER = 1 / 3
+
+# Each is the IoU at which something is not so at all, and that at which it is wholly so.
+_APART = (0.6, 0.3)
+_ON_THE_OBJECT = (0.2, 0.5)
+_OFF_THE_OBJECT = (0.7, 0.35)
+_OF_ONE_SIZE = (0.2, 0.8)  # with the boxes laid on each other
 
 
 class Suspect(NamedTuple):
@@ -55,23 +66,49 @@ class Auditor:
 
 
 def _disagreements(image: int, found: Detections, labels: Labels) -> Iterator[Suspect]:
+    """Every object that the model sees, with the likeliest way in which the labels are wrong about it."""
     overlaps = pairwise_iou(found.boxes, labels.boxes, labels.flags == CROWD)
+    agreeing = (found.classes[:, None] == labels.classes) & (overlaps > _SAME_OBJECT)
+    supports = (agreeing * found.scores[:, None]).max(0, initial=0)  # the model's confidence in each label as it is
     objects = _distinct_objects(found.boxes)
     partners = _pair_up(overlaps[objects], found.scores[objects])
     for place, detection in enumerate(objects):
-        box, confidence = found.boxes[detection].copy(), float(found.scores[detection])
+        box, predicted, confidence = found.boxes[detection].copy(), found.classes[detection], found.scores[detection]
         label = partners.get(place)
         if label is None:
-            kind, score = MISSING, confidence * (1 - overlaps[detection].max(initial=0))
+            scores = {MISSING: _unlabelled(confidence, overlaps[detection])}
         else:
-            iou = overlaps[detection, label]
-            agrees = (found.classes == labels.classes[label]) & (overlaps[:, label] > _SAME_OBJECT)
-            doubt = np.sqrt(confidence) * max(1 - found.scores[agrees].max(initial=0) / confidence, 0)
-            if found.classes[detection] != labels.classes[label] and iou >= _SAME_OBJECT:
-                kind, score = WRONG_CLASS, doubt
-            else:
-                kind, score = BAD_BOX, doubt * np.interp(iou, (0.45, 0.7), (1, 0))
-        yield Suspect(image, kind, float(score), label, box, int(found.classes[detection]), confidence)
+            doubt = max(1 - supports[label] / confidence, 0) ** 2
+            scores = {BAD_BOX: doubt * _misplaced(confidence, overlaps[detection], label, box, labels.boxes[label])}
+            if predicted != labels.classes[label]:
+                is_on_it = _degree(overlaps[detection, label], _ON_THE_OBJECT)
+                scores[WRONG_CLASS] = doubt * confidence**_CONFIDENCE_POWER * is_on_it
+        kind = max(scores, key=scores.__getitem__)
+        yield Suspect(image, kind, float(scores[kind]), label, box, int(predicted), float(confidence))
+
+
+def _unlabelled(confidence: float, overlaps: Array) -> float:
+    """The score of an object that no label fits, from its (labels,) IoUs. Near a label, it may be that one's echo."""
+    return _MISSING_WEIGHT * confidence * _degree(overlaps.max(initial=0), _APART)
+
+
+def _misplaced(confidence: float, overlaps: Array, label: int, box: Array, labelled: Array) -> float:
+    """The score of a label that is off its object.
+
+    A box of the right size has slipped. One of another size is as often the model's fault, which has seen a part of an
+    object or taken two for one, so it counts no more than an object with no label does.
+    """
+    sizes = np.array([box[2:] - box[:2], labelled[2:] - labelled[:2]])
+    common = sizes.min(0).prod()
+    is_of_one_size = _degree(common / (sizes.prod(1).sum() - common), _OF_ONE_SIZE)
+    is_alone = 1 - np.delete(overlaps, label).max(initial=0)
+    slipped = confidence**_CONFIDENCE_POWER * _degree(overlaps[label], _OFF_THE_OBJECT) * is_of_one_size
+    return float(is_alone * max(slipped, _unlabelled(confidence, overlaps)))
+
+
+def _degree(value: float, ends: tuple[float, float]) -> float:
+    """0 at the first of `ends` and 1 at the second, along a line."""
+    return float(min(max((value - ends[0]) / (ends[1] - ends[0]), 0), 1))
 
 
 def _distinct_objects(boxes: Array) -> list[int]:
@@ -88,7 +125,7 @@ def _distinct_objects(boxes: Array) -> list[int]:
 def _pair_up(overlaps: Array, confidences: Array) -> dict[int, int]:
     """The label of each object that has one, from (objects, labels) IoUs. Close and confident pairs go first."""
     objects, labels = np.nonzero(overlaps > _NEAR)
-    order = np.argsort(-(overlaps[objects, labels] ** 2) * confidences[objects], kind="stable")
+    order = np.argsort(-overlaps[objects, labels] * confidences[objects], kind="stable")
     partners: dict[int, int] = {}
     taken = set()
     for place, label in zip(objects[order].tolist(), labels[order].tolist(), strict=True):

@@ -1,5 +1,6 @@
 """Two models on the same images: how their mAPs differ, and how much of that the choice of images could explain."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from boxwright.utils.evaluation.metrics import Metrics
 
 FEWEST_IMAGES = 5  # that hold a class, below which its resamples are too much alike to give an interval
 _INTERVAL = (2.5, 97.5)  # percentiles
+_NORMAL_QUANTILE = 1.96  # at the second of them
 
 
 class Difference(NamedTuple):
@@ -39,16 +41,25 @@ def compare_maps(a: Metrics, b: Metrics, resamples: int = RESAMPLES) -> list[Dif
     differences = aps_a - aps_b  # (resamples, labelled classes)
     for column, number in enumerate(np.flatnonzero(a.truths).tolist()):
         ap_a, ap_b = (float(metrics.average_precision[number, ANY_AREA].mean()) for metrics in (a, b))
-        by_class[number] = Difference(ap_a, ap_b, *_interval(differences[:, column], a.images[number]))
+        by_class[number] = _with_interval(ap_a, ap_b, differences[:, column], a.images[number])
 
     with_labels = differences[~np.isnan(differences).all(1)]
     labelled_images = np.unique(np.concatenate([matches.truth_images for matches in a.matches.values()]))
-    overall = Difference(a.map, b.map, *_interval(np.nanmean(with_labels, 1), len(labelled_images)))
+    overall = _with_interval(a.map, b.map, np.nanmean(with_labels, 1), len(labelled_images))
     return [overall, *by_class]
 
 
-def _interval(differences: Array, image_count: int) -> tuple[float, float]:
+def _with_interval(a: float, b: float, resampled: Array, image_count: int) -> Difference:
+    """From the (resamples,) differences, and the number of images that hold the objects."""
     if image_count < FEWEST_IMAGES:
-        return np.nan, np.nan
-    low, high = np.nanpercentile(differences, _INTERVAL).tolist()
-    return low, high
+        return Difference(a, b)
+    reach = np.nanpercentile(resampled, _INTERVAL) - (a - b)
+    low, high = (a - b + reach * _widening(image_count)).tolist()
+    return Difference(a, b, low, high)
+
+
+def _widening(count: int) -> float:
+    """What a bootstrap's interval falls short of Student's by, in a small sample (Hesterberg, 2015)."""
+    freedom, z = count - 1, _NORMAL_QUANTILE
+    t = z + (z**3 + z) / (4 * freedom) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * freedom**2)  # Fisher's expansion
+    return t / z * math.sqrt(count / freedom)
