@@ -113,9 +113,9 @@ def introduce(weights: str, predictor: Predictor, dataset: Dataset, split: Split
 
 def open_rival(config: ValOptions, dataset: Dataset, single_class: bool) -> Model:
     """The model of --against. It runs by the same flags, and otherwise as it was trained."""
-    predictor = open_predictor(dataclasses.replace(config, weights=config.against, cfg=""), config.augment)
-    single_class = single_class or (predictor.names == (SINGLE_CLASS,) and len(dataset.names) == 1)
     with blame(config.against):
+        predictor = open_predictor(dataclasses.replace(config, weights=config.against, cfg=""), config.augment)
+        single_class = single_class or (predictor.names == (SINGLE_CLASS,) and len(dataset.names) == 1)
         return introduce(config.against, predictor, dataset, dataset.splits[config.split], single_class)
 
 

@@ -1,13 +1,13 @@
 """How many planted label errors `val.py --audit` puts first, beside cleanlab's ObjectLab and a plain rule.
 
     pip install cleanlab
-    python benchmarks/audit.py --work runs/audit bccd particles thermal
+    python benchmarks/audit.py --work runs/audit bccd particles thermal aquarium
 
 The planted data and its model are kept in --work, so a second call only audits.
 """
 
 import argparse
-import csv
+import functools
 import itertools
 import json
 from collections import defaultdict
@@ -22,6 +22,7 @@ from planted import plant
 from boxwright import models, train, val
 from boxwright.utils.boxes import pairwise_iou
 from boxwright.utils.data.dataset import load_dataset
+from boxwright.utils.report.tables import read_csv
 
 TRAINING = {"imgsz": 320, "epochs": 10, "noplots": True, "val_period": 100, "workers": 0}
 LOWEST_CONFIDENCE = 0.1  # of the detections that the other methods are given
@@ -59,9 +60,9 @@ def likeliest_first(scored):
 
 
 def ours(folder, weights):
-    settings = {"task": "train", "audit": True, "workers": 0, "project": folder, "name": "audit", "exist_ok": True}
-    with open(val.run(weights=weights, **settings)["folder"] / "suspects.csv", encoding="utf-8") as file:
-        rows = list(csv.DictReader(file))
+    output = {"project": folder, "name": "audit", "exist_ok": True, "noplots": True}
+    result = val.run(weights=weights, task="train", audit=True, workers=0, **output)
+    rows = read_csv(result["folder"] / "suspects.csv")
     return [(Path(row["image"]).name, [float(row[key]) for key in ("x0", "y0", "x1", "y1")]) for row in rows]
 
 
@@ -82,11 +83,19 @@ def objectlab(images, class_count):
         for *_, found in images
     ]
     inputs = rank._get_valid_inputs_for_compute_scores(ALPHA, labels, predictions)
+
+    @functools.cache
+    def by_confident(high):
+        settings = {"auxiliary_inputs": inputs, "high_probability_threshold": high}
+        return rank.compute_overlooked_box_scores(**settings), rank.compute_swap_box_scores(**settings)
+
+    @functools.cache
+    def by_position(low):
+        return rank.compute_badloc_box_scores(auxiliary_inputs=inputs, low_probability_threshold=low)
+
     grid = itertools.product((0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8), (0.1, 0.3, 0.5))
     for high, low in [(HIGH_PROBABILITY_THRESHOLD, LOW_PROBABILITY_THRESHOLD), *grid]:
-        overlooked = rank.compute_overlooked_box_scores(auxiliary_inputs=inputs, high_probability_threshold=high)
-        swapped = rank.compute_swap_box_scores(auxiliary_inputs=inputs, high_probability_threshold=high)
-        misplaced = rank.compute_badloc_box_scores(auxiliary_inputs=inputs, low_probability_threshold=low)
+        (overlooked, swapped), misplaced = by_confident(high), by_position(low)
         scored = []
         for number, (name, *_) in enumerate(images):
             qualities = [*overlooked[number], *np.fmin(swapped[number], misplaced[number])]

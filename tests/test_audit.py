@@ -131,3 +131,24 @@ def test_the_command_leads_to_the_file_and_line_of_each_error(trained, spoilt, c
     assert val.run(**options, noplots=True)["map"] == result["map"]
     assert not [path for path in folder.rglob("*.*") if path.suffix in (".jpg", ".png", ".html")]
     assert not (folder / "suspects.csv").exists()
+
+
+def test_the_classes_that_are_chosen_keep_their_lines(trained, spoilt):
+    root, _ = spoilt
+    options = {
+        "weights": trained / "weights" / "best.pt",
+        "data": root,
+        "task": "train",
+        "audit": True,
+        "noplots": True,
+    }
+    every = rows(val.run(**options)["folder"] / "suspects.csv")
+    merged = rows(
+        val.run(**options, classes=["triangle=shape", "square=shape", "circle=shape"])["folder"] / "suspects.csv"
+    )
+    assert {row["model_class"] for row in merged} == {"shape"}
+    assert places(merged[:2]) == {place for place in places(every[:3]) if place[0] != "wrong_class"}
+
+    shifted = next(row for row in every if row["kind"] == "bad_box")
+    alone = rows(val.run(**options, classes=[shifted["label_class"]])["folder"] / "suspects.csv")
+    assert places([shifted]) <= places(alone) and {row["model_class"] for row in alone} == {shifted["label_class"]}

@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -191,3 +193,18 @@ def test_end_to_end_is_refused_where_there_is_no_such_branch(tiled):
         opened(tiled, end_to_end=True)
     with pytest.raises(InputError, match="exported without --end-to-end"):
         Predictor(opened(export.run(weights=tiled)).network, CPU, end_to_end=True)
+
+
+def test_a_tiled_export_is_audited_and_compared_on_whole_images(tiled, large, trained):
+    root = Path(shutil.copytree(large[0].parent, "spoilt"))
+    file = root / "labels" / "val" / "1.txt"
+    *lines, last = file.read_text().splitlines()
+    file.write_text("\n".join([*lines, f"{(int(last[0]) + 1) % 3}{last[1:]}"]))
+    untiled = trained / "weights" / "best.pt"
+    result = val.run(weights=export.run(weights=tiled), data=root, audit=True, against=untiled, noplots=True)
+    suspect = next(row for row in rows(result["folder"] / "suspects.csv") if row["kind"] == "wrong_class")
+    assert (suspect["label_file"], int(suspect["label_line"])) == (str(file.resolve()), len(lines) + 1)
+    for columns in ("", "model_"):
+        corners = [float(suspect[columns + key]) for key in ("x0", "y0", "x1", "y1")]
+        assert corners == pytest.approx(large[2][1][-1, 1:], abs=8 if columns else 0.1)
+    assert result["comparison"]["map_a"] > 0.2 > result["comparison"]["map_b"]

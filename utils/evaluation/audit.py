@@ -21,8 +21,8 @@ _LOWEST_CONFIDENCE = 0.05  # that is evidence
 _SAME_OBJECT = 0.6  # the IoU of two boxes
 _NEAR = 0.1  # the IoU from which a label may be meant for an object
 
-# Models often see objects that are not there, but are seldom sure of the wrong class or place of one that is. So a label
-# that is contradicted outranks one that is absent, and needs less confidence. benchmarks/audit.py measures these values.
+# Models often see objects that are not there, but are seldom sure of a wrong class or place for one that is. So a
+# label that is contradicted outranks one that is absent, and needs less confidence. See benchmarks/audit.py.
 _MISSING_WEIGHT = 0.6
 _CONFIDENCE_POWER = 1 / 3
 
