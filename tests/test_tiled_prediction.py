@@ -22,6 +22,7 @@ from boxwright.utils.data.dataset import load_dataset
 from boxwright.utils.errors import InputError
 from boxwright.utils.framing import Framing
 from boxwright.utils.options.model import ModelOptions
+from boxwright.utils.report import drawing
 
 CPU = torch.device("cpu")
 NAMES = ["circle", "square", "triangle"]
@@ -208,3 +209,11 @@ def test_a_tiled_export_is_audited_and_compared_on_whole_images(tiled, large, tr
         corners = [float(suspect[columns + key]) for key in ("x0", "y0", "x1", "y1")]
         assert corners == pytest.approx(large[2][1][-1, 1:], abs=8 if columns else 0.1)
     assert result["comparison"]["map_a"] > 0.2 > result["comparison"]["map_b"]
+
+
+def test_lines_on_a_large_image_leave_a_small_object_to_be_seen():
+    image = np.random.default_rng(0).integers(50, size=(600, 3200, 3), dtype=np.uint8)
+    found = drawing.as_detections(np.float32([[100, 100, 120, 120], [1000, 50, 1500, 550]]), np.zeros(2), ["a"])
+    is_drawn = (drawing.draw(image, found, names=False) != image).any(2)
+    assert is_drawn[110, :110].sum() == 2 and is_drawn[110, 900:1100].sum() == 8
+    assert not is_drawn[551:].any()

@@ -22,7 +22,7 @@ class DetectOptions(DetectionOptions, PredictOptions):
     save_crop: bool = option(False, "write each detection as an image under crops/", "Output")
     nosave: bool = option(False, "write no drawn images or videos", "Output")
     line_thickness: int | None = option(
-        None, "width of drawn lines in pixels; by default it follows the image size", "Output", low=1, high=100
+        None, "width of drawn lines in pixels; by default it suits the image and the box", "Output", low=1, high=100
     )
     hide_labels: bool = option(False, "draw boxes without text", "Output")
     hide_conf: bool = option(False, "draw class names without confidences", "Output")

@@ -24,6 +24,7 @@ _MIN_PANEL_SIDE = 320  # smaller images are enlarged, where the sheet has room
 _GAP = 4  # pixels between panels
 _MOST_CAPTIONS = 60  # on one panel of a sheet, beyond which they would hide it
 _GOLDEN_TURN = 0.618034
+_BAND_ROWS = 256
 
 
 class Panel(NamedTuple):
@@ -46,26 +47,41 @@ def draw(
     """A copy of an image with boxes on it, the most confident on top."""
     picture = Image.fromarray(image)
     pen = ImageDraw.Draw(picture)
-    thickness = thickness or max(round(max(picture.size) / 400), 1)
-    font_size = 7 + 4 * thickness
+    thicknesses = [thickness] * len(found) if thickness else _thicknesses(found.boxes, max(picture.size))
     order = range(len(found))[::-1]
     for number in order:
-        pen.rectangle(found.boxes[number].tolist(), outline=colour(found.classes[number]), width=thickness)
+        pen.rectangle(found.boxes[number].tolist(), outline=colour(found.classes[number]), width=thicknesses[number])
     if not names:
-        return np.asarray(picture)
+        return _pixels_of(picture)
 
     for number in order:  # after all the boxes, so that no line crosses a caption
         box = found.boxes[number].tolist()
         name = legible(found.names[number])
         caption = f"{name} {found.scores[number]:.2f}" if scores else name
-        font = font_of(name, font_size)
+        font = font_of(name, 7 + 4 * thicknesses[number])
         _, _, width, height = pen.textbbox((2, 1), caption, font)
         # Above the box's left corner, as far as the picture allows.
         left = max(min(box[0], picture.width - width - 2), 0)
         top = max(box[1] - height - 1, 0)
         pen.rectangle((left, top, left + width + 1, top + height + 1), colour(found.classes[number]))
         pen.text((left + 2, top), caption, "black", font)
-    return np.asarray(picture)
+    return _pixels_of(picture)
+
+
+def _thicknesses(boxes: Array, long_side: int) -> list[int]:
+    """Lines grow with the image, but not so far that they hide a small object."""
+    for_image = max(round(long_side / 400), 1)
+    for_boxes = ((boxes[:, 2:] - boxes[:, :2]).min(1) / 15).round().clip(min=2)
+    return list(for_boxes.clip(max=for_image).astype(int).tolist())
+
+
+def _pixels_of(picture: Image.Image) -> Array:
+    """In bands, since np.asarray would hold two more copies of a large picture."""
+    pixels = np.empty((picture.height, picture.width, 3), np.uint8)
+    for top in range(0, picture.height, _BAND_ROWS):
+        bottom = min(top + _BAND_ROWS, picture.height)
+        pixels[top:bottom] = np.asarray(picture.crop((0, top, picture.width, bottom)))
+    return pixels
 
 
 def as_detections(boxes: Array, classes: Array, names: Sequence[str]) -> Detections:
