@@ -4,6 +4,7 @@ import argparse
 import gc
 import sys
 import typing
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, NoReturn
@@ -23,6 +24,7 @@ class _Parser(argparse.ArgumentParser):
 def main(kind: type, run: Callable[..., object]) -> None:
     """Call `run` with the flags and keys that were given."""
     gc.freeze()  # a full collection would otherwise spend a third of a second on torch's modules
+    warnings.filterwarnings("ignore", "Image size .* could be decompression bomb")  # images.py has its own limit
     with exiting_on_failure():
         run(**parse(kind, sys.argv[1:]))
 
