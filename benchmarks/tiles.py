@@ -11,6 +11,7 @@ import argparse
 import contextlib
 import io
 import json
+import logging
 import math
 import os
 import subprocess
@@ -40,6 +41,7 @@ from boxwright.utils.system.dist import World
 
 FRAMINGS = ["640:320", "320:320", "640:640", "640", "384x640", "544x960", "736x1280"]
 METRIC_CAP = 300
+TILED_SHARE = 0.8  # of the pixels: small windows make more steps of them, which take longer
 
 
 def parse_framing(name):
@@ -56,7 +58,8 @@ def flags(framing):
 def epochs_for(arguments, framing):
     """As many as put --megapixels through the network, which is what a training's time goes by."""
     an_epoch = sample_count(arguments.dataset.splits["train"], framing) * math.prod(framing.canvas)
-    return max(round(arguments.megapixels * 1e6 / an_epoch), 3)
+    pixels = arguments.megapixels * 1e6 * (TILED_SHARE if framing.tile else 1)
+    return max(round(pixels / an_epoch), 3)
 
 
 def trained(arguments, framing, epochs, seed=0):
@@ -183,16 +186,16 @@ def sahi(arguments):
     framing, split = arguments.framings[0], arguments.dataset.splits["val"]
     weights = trained(arguments, framing, epochs_for(arguments, framing))["weights"]
     predictor = open_predictor(ModelOptions(weights))
-    lean = {"postprocess_type": "NMS", "postprocess_match_metric": "IOS", "force_postprocess_type": True}
+    logging.disable(logging.WARNING)  # SAHI tells for each image that it merges by NMS at a low confidence
+    lean = {"perform_standard_pred": False, "force_postprocess_type": True}
+    settings = {"SAHI's defaults": {}}
+    for kind, metric in ("GREEDYNMM", "IOS"), ("NMS", "IOS"), ("NMS", "IOU"):
+        merging = {"postprocess_type": kind, "postprocess_match_metric": metric}
+        settings[f"SAHI, {kind} by {metric}, no whole image"] = lean | merging
 
     def rows(suppression):
-        ways = {
-            "ours": lambda image: columns(predictor.detect([image], suppression)[0]),
-            "SAHI's defaults": through_sahi(weights, framing.tile, suppression),
-            "SAHI, NMS by IoS, no whole image": through_sahi(
-                weights, framing.tile, suppression, perform_standard_pred=False, **lean
-            ),
-        }
+        ways = {"ours": lambda image: columns(predictor.detect([image], suppression)[0])}
+        ways |= {name: through_sahi(weights, framing.tile, suppression, **own) for name, own in settings.items()}
         scorers = {name: Scorer(predictor.names, len(split), METRIC_CAP) for name in ways}
         seconds = dict.fromkeys(ways, 0)
         for image in range(len(split)):

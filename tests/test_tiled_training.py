@@ -12,7 +12,7 @@ import torch
 from helpers import assert_same_run, on_ranks, rows
 from test_augment import STILL, stream
 
-from boxwright import models, train, val
+from boxwright import export, models, train, val
 from boxwright.utils import images
 from boxwright.utils.data.checks.tiny_boxes import tile_advice
 from boxwright.utils.data.dataset import load_dataset
@@ -176,7 +176,7 @@ def test_a_search_trains_its_trials_by_tiles(options):
 
 def test_a_wide_canvas_goes_from_training_to_export(tiny):
     weights = train.run(**tiny | {"imgsz": [32, 64], "epochs": 1, "multi_scale": True}) / "weights" / "best.pt"
-    assert models.load(weights).size == (64, 32)
+    assert models.load(weights).size == models.load(export.run(weights=weights)).size == (64, 32)
 
 
 def test_the_advised_tile_is_the_largest_that_serves_and_ends_the_advice(tiny, squares, capsys):
