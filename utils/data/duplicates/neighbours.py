@@ -21,6 +21,7 @@ _ZOOMS = (0.88, 1, 1.14)
 _CENTRED_ZOOMS = (0.78, 1.28)
 _LEAST_LIKENESS = 0.65  # the cosine between two patterns
 _CELL_IMAGES = 256  # on average
+_MOST_CELL_IMAGES = 2048  # only blank or equal images crowd a cell so, and the first stand for the rest
 _PROBED_CELLS = 8  # a look-up goes through these only, whatever the number of images
 _BEST_OF_CELL = 3
 _CENTRE_ROUNDS = 3
@@ -98,15 +99,16 @@ class Known:
         for cell, places in _grouped(cells.reshape(-1)):
             if cell not in self._members:
                 continue
-            members = self._members[cell]
+            members = self._members[cell][:_MOST_CELL_IMAGES]
             asking, probes = np.divmod(places, cells.shape[1])
             table = patterns[asking] @ self._patterns[members].T
             if limits is not None:
                 table[members >= limits[asking, None]] = -1
             for rank in range(_BEST_OF_CELL):
-                best = np.arange(len(table)), table.argmax(1)
-                images[asking, probes, rank], cosines[asking, probes, rank] = members[best[1]], table[best]
-                table[best] = -1
+                lines, best = np.arange(len(table)), table.argmax(1)
+                images[asking, probes, rank] = members[best]
+                cosines[asking, probes, rank] = table[lines, best]
+                table[lines, best] = -1
         return images, cosines
 
     def _nearest_cells(self, patterns: Array, count: int) -> Array:
