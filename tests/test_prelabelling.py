@@ -13,6 +13,7 @@ from test_detect import put_video
 
 from boxwright import detect
 from boxwright.utils import InputError
+from boxwright.utils.data.dataset import load_dataset
 
 OUTPUTS = Path("runs/detect/exp")
 
@@ -48,6 +49,22 @@ def test_it_is_a_coco_dataset_with_the_boxes_of_the_csv(weights, batch):
         assert (coco.cats[box["category_id"]]["name"], box["segmentation"], box["iscrowd"]) == (row["class"], [], 0)
         x1, y1, x2, y2, score = (float(row[key]) for key in ("x1", "y1", "x2", "y2", "confidence"))
         np.testing.assert_allclose([*box["bbox"], box["score"]], [x1, y1, x2 - x1, y2 - y1, score], atol=0.01)
+
+
+@pytest.mark.parametrize("nosave", [False, True])
+def test_data_reads_it_back_with_the_original_images(weights, batch, nosave):
+    folder = detect.run(weights=weights, source=batch, conf=0.1, save_json=True, nosave=nosave)
+    written = COCO(folder / "annotations.json")
+    split = load_dataset(str(folder), ("val",), is_new=True).splits["val"]
+    assert len(split) == len(written.imgs)
+    for number in range(len(split)):
+        (image,) = [
+            image for image in written.imgs.values() if (batch / image["file_name"]).samefile(split.path(number))
+        ]
+        boxes = written.imgToAnns[image["id"]]
+        corners = [[x, y, x + width, y + height] for x, y, width, height in (box["bbox"] for box in boxes)]
+        np.testing.assert_allclose(split.labels(number).boxes, np.reshape(corners, (-1, 4)), atol=0.01)
+        assert split.labels(number).classes.tolist() == [box["category_id"] - 1 for box in boxes]
 
 
 def test_videos_are_left_out(weights, batch, capsys):
