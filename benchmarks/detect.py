@@ -8,6 +8,7 @@ The confidence is chosen so that an image has about as many boxes as one of COCO
 
 import argparse
 import itertools
+import os
 import shutil
 import time
 from pathlib import Path
@@ -68,9 +69,10 @@ def usual_confidence(weights, imgsz):
 
 
 def seconds(contestant, command):
-    started = time.perf_counter()
+    """By the clock, and of CPU time. The latter is what compares on a busy machine, with OMP_NUM_THREADS=1."""
+    started, before = time.perf_counter(), os.times()
     list(contestant.lines(command))
-    return time.perf_counter() - started
+    return time.perf_counter() - started, sum(os.times()[2:4]) - sum(before[2:4])
 
 
 def main():
@@ -95,8 +97,9 @@ def main():
             our_seconds = seconds(ours, ours.command("detect", weights=weights, **alike))
             return our_seconds, seconds(peer, peer.command("predict", model=weights, **alike))
 
-        def row(title, our_seconds, peer_seconds):
-            return title, f"{our_seconds:.1f}", f"{peer_seconds:.1f}", f"{peer_seconds / our_seconds:.2f}"
+        def row(title, our_times, peer_times):
+            pairs = zip(our_times, peer_times, strict=True)
+            return title, *(f"{own:.1f} against {other:.1f}: {other / own:.2f} times as fast" for own, other in pairs)
 
         def rows():
             start_up = race(PHOTOS[0])
@@ -110,7 +113,7 @@ def main():
                 yield row(title, *whole)
                 yield row("the same, less start-up", *np.subtract(whole, start_up))
 
-        common.show(["Source", "Boxwright, s", f"Ultralytics {peer.version()}, s", "Times as fast"], rows())
+        common.show(["Source", f"Seconds, against Ultralytics {peer.version()}", "Seconds of CPU time"], rows())
 
 
 if __name__ == "__main__":
