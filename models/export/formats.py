@@ -1,7 +1,9 @@
 """The formats: what their files are called, how a graph becomes one, and which files an export may replace."""
 
 import copy
+import io
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,10 +42,11 @@ def _onnx_metadata(path: Path) -> Metadata:
 
 def _write_openvino(paths: list[Path], graph: Graph, metadata: Metadata, samples: SampleBatches | None) -> None:
     openvino = library("openvino")
-    model = openvino.Core().read_model(graph.SerializeToString())
+    # Unlike `read_model`, this fuses each SiLU. NNCF would else quantise its parts, at twice the time.
+    model = openvino.convert_model(io.BytesIO(graph.SerializeToString()))
     passes = library("openvino.passes")
     folding = passes.Manager()
-    folding.register_pass(passes.ConstantFolding())  # the reader leaves hundreds of computations on fixed shapes
+    folding.register_pass(passes.ConstantFolding())  # it leaves computations on fixed shapes
     folding.run_passes(model)
     if samples:
         model = int8.quantise_openvino(model, samples)
@@ -51,6 +54,7 @@ def _write_openvino(paths: list[Path], graph: Graph, metadata: Metadata, samples
         model.set_rt_info(value, [OPENVINO_SECTION, key])
     description, _, for_ultralytics = paths
     openvino.save_model(model, description, compress_to_fp16=False)
+    description.write_bytes(re.sub(rb"(?m)^\t+", b"", description.read_bytes()))  # 3% of a small INT8 model
     for_ultralytics.write_text(yaml.safe_dump(metadata, sort_keys=False))
 
 

@@ -64,10 +64,7 @@ def quantise_onnx(graph: Graph, samples: SampleBatches) -> Graph:
         Operation(node.name, node.op_type == "Conv", [makers[value] for value in node.input if value in makers])
         for node in nodes
     ]
-    settings = {
-        "CalibMovingAverage": True,  # a range is the mean of the samples' ranges, so that no outlier stretches it
-        "TensorQuantOverrides": {name: [{"rmin": np.float32(_SILU_FLOOR)}] for name in _silu_inputs(nodes)},
-    }
+    floors = {name: [{"rmin": np.float32(_SILU_FLOOR)}] for name in _silu_inputs(nodes)}
     with tempfile.TemporaryDirectory() as folder, _logs_hidden():
         path = Path(folder, "int8.onnx")
         quantization.quantize_static(
@@ -78,7 +75,7 @@ def quantise_onnx(graph: Graph, samples: SampleBatches) -> Graph:
             nodes_to_exclude=kept_in_float(operations),
             per_channel=True,
             activation_type=quantization.QuantType.QUInt8,
-            extra_options=settings,
+            extra_options={"TensorQuantOverrides": floors},
         )
         return library("onnx").load(path)
 
