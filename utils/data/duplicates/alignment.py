@@ -45,10 +45,9 @@ def overlay(thumbnail: Array, other: Array, view: View) -> Overlay | None:
     if warp is None:
         return None
     to_other = cv2.invertAffineTransform(warp)
-    overlap = cv2.warpAffine(np.ones_like(thumbnail), to_other, fixed.shape)
-    if overlap.mean() * min(np.linalg.det(warp[:, :2]), 1) < _LEAST_OVERLAP:
+    if _overlap(to_other, SIDE).mean() * min(np.linalg.det(warp[:, :2]), 1) < _LEAST_OVERLAP:
         return None
-    inside = cv2.erode(overlap, np.ones((3, 3), np.uint8), iterations=_MARGIN, borderValue=(0,)) > 0
+    inside = _overlap(to_other, SIDE, _MARGIN)
 
     ours, theirs = _detail(_warped(moving, to_other), _DETAIL_BLUR) * inside, _detail(fixed, _DETAIL_BLUR) * inside
     similarity = (ours * theirs).sum() / (np.linalg.norm(ours) * np.linalg.norm(theirs) + 1e-6)
@@ -60,11 +59,18 @@ def differences_at(points: Array, picture: Array, other: Array, laid: Overlay) -
     side, linear = len(other), laid.to_other[:, :2]
     zoom = side / SIDE
     shift = zoom * laid.to_other[:, 2] + (zoom - 1) / 2 * (1 - linear.sum(1))  # a pixel's centre moves with the zoom
-    aligned = _warped(turned(picture, laid.turn).astype(np.float32, order="C"), np.column_stack([linear, shift]))
+    to_other = np.column_stack([linear, shift])
+    aligned = _warped(turned(picture, laid.turn).astype(np.float32, order="C"), to_other)
     differences = _differences(_detail(aligned, _DETAIL_BLUR), _detail(other.astype(np.float32), _DETAIL_BLUR))
     columns, rows = (points * side).astype(int).clip(0, side - 1).T
-    at_points: Array = differences[rows, columns]
+    at_points: Array = (differences * _overlap(to_other, side, _MARGIN))[rows, columns]
     return at_points
+
+
+def _overlap(affine: Array, side: int, margin: int = 0) -> Array:
+    """The pixels of a square that another one covers once it is mapped, less a margin."""
+    covered = cv2.warpAffine(np.ones((side, side), np.uint8), affine, (side, side))
+    return cv2.erode(covered, np.ones((3, 3), np.uint8), iterations=margin, borderValue=(0,)) > 0
 
 
 def _warped(picture: Array, affine: Array) -> Array:
