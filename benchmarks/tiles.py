@@ -39,7 +39,7 @@ from boxwright.utils.options.hyp import Hyp
 from boxwright.utils.options.model import ModelOptions
 from boxwright.utils.system.dist import World
 
-FRAMINGS = ["640:320", "320:320", "640:640", "640", "384x640", "544x960", "736x1280"]
+FRAMINGS = ["640:320", "480:320", "640", "544x960", "736x1280"]
 METRIC_CAP = 300
 TILED_SHARE = 0.8  # of the pixels: small windows make more steps of them, which take longer
 
