@@ -207,6 +207,8 @@ def test_only_genes_that_act_are_evolved():
 
 
 def test_users_can_replace_the_search_space():
+    stored = genes(search_space=str(SAMPLES / "format1" / "search-space.yaml"))
+    assert stored == {"lr0": space.Range(0.001, 0.1, True), "mosaic": space.Range(0, 1, False)}
     put("own.yaml", "genes:\n  lr0: {low: 1e-4, high: 1e-3, log: true}")
     assert genes(search_space="own.yaml") == {"lr0": space.Range(1e-4, 0.01, True)}
     with pytest.raises(InputError, match=r"own\.yaml:2: .*Did you mean 'mosaic'"):

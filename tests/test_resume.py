@@ -32,6 +32,7 @@ from boxwright.utils.errors import Failure, InputError, Interrupted
 from boxwright.utils.evaluation.metrics import Scorer
 from boxwright.utils.options.train import TrainOptions
 from boxwright.utils.run.hyps import load_hyp
+from boxwright.utils.system import ownership
 from boxwright.utils.training import checkpoint
 
 RUN = Path("runs/train/exp")
@@ -240,6 +241,14 @@ def test_the_first_format_of_each_stored_file_still_opens(tiny):
         last(train.run(options=RUN / "opt.yaml", data=tiny["data"], cfg=tiny["cfg"]))["training"]["hyp"]["lr0"] == 0.004
     )
     assert load_hyp(TrainOptions(hyp=str(RUN / "hyp.yaml")))[0].lr0 == 0.004
+
+
+def test_a_checkpoint_of_format_2_and_its_ledger_still_open(tiny):
+    shutil.copytree(SAMPLES / "format2" / "run", RUN)
+    assert ownership.Ledger(RUN).vouches_for(RUN / "weights" / "last.pt")
+    assert models.load(RUN / "weights" / "last.pt").names == ("square", "circle")
+    resumed = last(train.run(resume=True, data=tiny["data"], epochs=2))
+    assert resumed["training"]["state"]["progress"]["steps"] == 8
 
 
 @pytest.mark.parametrize("optimizer", ["Muon", "SGD"])
