@@ -36,7 +36,9 @@ def match_classes(
     unwanted = [name for number, name in enumerate(model_names) if number not in numbers]
     if unwanted:
         listing = console.listing(unwanted, _MOST_LISTED)
-        console.notice(f"the dataset lacks these classes, so their detections are dropped: {listing}.")
+        console.notice(
+            f"these classes are not in the dataset, or not chosen, so their detections are dropped: {listing}."
+        )
     return numbers
 
 
