@@ -44,6 +44,7 @@ def tiny(tmp_path_factory, _environment):
         "imgsz": 64,
         "batch_size": 6,
         "epochs": 2,
+        "set": "mosaic=0.5",  # so short a run would have none
         "noplots": True,
         "amp": "off",
         "device": "cpu",

@@ -251,6 +251,23 @@ def test_the_default_recipe_follows_the_size_of_the_run(images, options, name):
     assert (hyp == Hyp(close_mosaic=10)) == (name == "large")
 
 
+@pytest.mark.parametrize(
+    "options, mosaic, scale",
+    [
+        ({"epochs": 1}, 0, 0.2),
+        ({"epochs": 10, "weights": "a.pt"}, 0, 0.2),
+        ({"epochs": 39}, 0.5, 0.35),
+        ({"epochs": 150, "weights": "a.pt"}, 1, 0.5),
+        ({"epochs": 900}, 1, 0.5),
+        ({"epochs": 10, "set": ("mosaic=0.7",)}, 0.7, 0.2),
+        ({"epochs": 10, "hyp": "hyp.default.yaml"}, 0.5, 0.3),
+    ],
+)
+def test_the_default_augmentation_grows_with_the_epochs_and_never_changes_a_choice(options, mosaic, scale):
+    hyp, _ = load_hyp(TrainOptions(**options), 200)
+    assert (hyp.mosaic, hyp.scale) == (mosaic, scale)
+
+
 def test_a_run_keeps_its_recipe_when_it_is_given_more_epochs(tiny, monkeypatch, capsys):
     monkeypatch.setattr(hyps, "SHORT_RUN", 30)
     folder = train.run(**tiny | {"epochs": 1})

@@ -1,6 +1,6 @@
 """A run's hyperparameters: the recipe that suits it, under the user's file and flags."""
 
-import dataclasses
+import math
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,11 @@ from boxwright.utils.system import console, files, text
 
 SHORT_RUN, LARGE_RUN = 5000, 5_000_000  # images x epochs
 SMALL_IMAGES = 128  # px
+LARGE_RECIPE = "hyp.large.yaml"
+# A short run learns most from images as they are, and a long one would learn them by heart. Between these two lengths,
+# each key grows from its first value to its second, which is that of the published recipe.
+FEW_EPOCHS, MANY_EPOCHS = 10, 150
+GROWING = {"mosaic": (0.0, 1.0), "scale": (0.2, 0.5)}
 SUITABLE_RATES = {"SGD": 0.01, "Adam": 0.001, "AdamW": 0.002, "Muon": 0.003}
 
 
@@ -20,7 +25,7 @@ def default_recipe(config: TrainOptions, image_count: int) -> tuple[str, str]:
     """The packaged recipe of a run that names none, and what it is chosen for."""
     seen = image_count * (config.epochs or 0)
     if seen >= LARGE_RUN:
-        return "hyp.large.yaml", f"a run that sees {LARGE_RUN:,} images or more"
+        return LARGE_RECIPE, f"a run that sees {LARGE_RUN:,} images or more"
     if config.weights:
         return "hyp.finetune.yaml", "a run from --weights"
     if 0 < seen < SHORT_RUN:
@@ -28,6 +33,13 @@ def default_recipe(config: TrainOptions, image_count: int) -> tuple[str, str]:
     if config.framing.long_side < SMALL_IMAGES:
         return "hyp.small-images.yaml", f"a run from scratch at under {SMALL_IMAGES} px"
     return "hyp.default.yaml", "a run from scratch"
+
+
+def augmentation_for(epochs: int) -> dict[str, float]:
+    """The values of GROWING, which rise by the same amount with each doubling of the epochs."""
+    share = math.log(epochs / FEW_EPOCHS) / math.log(MANY_EPOCHS / FEW_EPOCHS)
+    share = min(max(share, 0), 1)
+    return {key: round(least + share * (most - least), 2) for key, (least, most) in GROWING.items()}
 
 
 def load_hyp(config: TrainOptions, image_count: int = 0) -> tuple[Hyp, str]:
@@ -43,12 +55,13 @@ def load_hyp(config: TrainOptions, image_count: int = 0) -> tuple[Hyp, str]:
 
 def _read_recipe(config: TrainOptions, image_count: int) -> tuple[str, dict[str, Any], dict[str, Any]]:
     """The name of the recipe of --hyp, the values that come from packaged files, and the user's own."""
+    if config.hyp == "":
+        name, inherited = _read_default(config, image_count)
+        return name, inherited, {}
     if isinstance(config.hyp, dict):
         name, path, content = "from the options file", Path(config.options), dict(config.hyp)
     else:
-        file, purpose = default_recipe(config, image_count)
-        name = config.hyp or f"{file}, the default for {purpose}"
-        path = files.find(config.hyp, "hyps") if config.hyp else files.PACKAGE / "hyps" / file
+        name, path = config.hyp, files.find(config.hyp, "hyps")
         content = text.read_yaml(path)
     if peer_file := as_hyp_file(content, path, TrainOptions):
         return _read_peer_file(peer_file, config, image_count)
@@ -61,6 +74,18 @@ def _read_recipe(config: TrainOptions, image_count: int) -> tuple[str, dict[str,
     return name, inherited, own
 
 
+def _read_default(config: TrainOptions, image_count: int) -> tuple[str, dict[str, Any]]:
+    """The name and the values of the recipe that suits the run."""
+    file, purpose = default_recipe(config, image_count)
+    path = files.PACKAGE / "hyps" / file
+    inherited, own = read_hyp(text.read_yaml(path), path)
+    name = f"{file}, the default for {purpose}"
+    if file == LARGE_RECIPE or not config.epochs:
+        return name, inherited | own
+    name += f"; its mosaics and zoom grow with --epochs, from {FEW_EPOCHS} to {MANY_EPOCHS}"
+    return name, inherited | own | augmentation_for(config.epochs)
+
+
 def _read_peer_file(
     file: PeerFile, config: TrainOptions, image_count: int
 ) -> tuple[str, dict[str, Any], dict[str, Any]]:
@@ -69,7 +94,7 @@ def _read_peer_file(
     tell(notes)
     if file.is_yolov5:
         return f"{config.hyp} (over {YOLOV5_BASE})", {}, own
-    default_name, inherited, _ = _read_recipe(dataclasses.replace(config, hyp=""), image_count)
+    default_name, inherited = _read_default(config, image_count)
     return f"{config.hyp} (over {default_name})", inherited, own
 
 

@@ -110,6 +110,7 @@ class Recipe:
             "batch": f"{self.batch_size}, {count(self.accumulation, 'batch')} a step, {length}",
             "learning rate": f"{hyp.lr0:g} after {count(self.warmup_batches, 'batch')} of warm-up, {decline}",
             "mosaic": mosaic if hyp.mosaic and self.mosaic_epochs else "none",
+            "zoom": f"{1 - hyp.scale:g} to {1 + hyp.scale:g} times" if hyp.scale else "none",
             "averaging": f"decay {decay:.5g}, built up over {ramp:.0f} steps",
             "loss gains": ", ".join(f"{name} {gain:.4g}" for name, gain in loss_weights.items()),
         }
