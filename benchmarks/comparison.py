@@ -44,7 +44,11 @@ def sample_of(metrics, chosen):
             truths[number], matches[number] = len(part.truth_images), part
             hits = (np.flatnonzero(part.true >> bit & 1) for bit in range(10))
             aps[number] = [_precision_by_recall(places, truths[number]).mean() for places in hits]
-    return dataclasses.replace(metrics, image_count=len(chosen), truths=truths, average_precision=aps, matches=matches)
+    images = np.zeros_like(metrics.images)
+    for number, part in matches.items():
+        images[number] = len(np.unique(part.truth_images))
+    counts = {"image_count": len(chosen), "truths": truths, "images": images}
+    return dataclasses.replace(metrics, **counts, average_precision=aps, matches=matches)
 
 
 def coverage():

@@ -18,7 +18,6 @@ _COLUMNS = ("map_a", "map_b", "difference", "low", "high")
 _MOST_CLASSES = 50  # on the console
 _CHANGED_IMAGES = 20
 _NAMED_IMAGES = 3  # in a sentence
-_FEW_IMAGES = 30  # below which the interval is known to be too narrow
 _SEEDS = (
     "The interval covers only the choice of images. The noise between seeds is not in it: two runs of one command "
     "differ too, so repeat the training with another --seed before you trust a small gain."
@@ -82,12 +81,8 @@ def _verdict(overall: Difference, image_count: int) -> str:
     difference += f", with a 95% interval of {overall.low:+.3f} to {overall.high:+.3f}"
     noise = f"the noise of this sample of {console.count(image_count, 'image')}"
     if overall.is_beyond_noise:
-        verdict = f"{'A' if overall.low > 0 else 'B'} is better, by more than {noise}: {difference}."
-    else:
-        verdict = f"The difference is within {noise}: {difference}."
-    if image_count < _FEW_IMAGES:
-        verdict += " With so few images, the interval tends to be too narrow."
-    return verdict
+        return f"{'A' if overall.low > 0 else 'B'} is better, by more than {noise}: {difference}."
+    return f"The difference is within {noise}: {difference}."
 
 
 def _about_classes(labelled: Mapping[str, Difference]) -> Iterator[str]:
