@@ -19,6 +19,7 @@ from boxwright.utils.system import console
 STARTS = {
     "scratch": {},
     "mobilenetv4": {"backbone": "mobilenetv4_conv_small.e2400_r224_in1k"},
+    "mobilenetv4-frozen": {"backbone": "mobilenetv4_conv_small.e2400_r224_in1k", "freeze": [1]},
     "mobilenetv3": {"backbone": "mobilenetv3_large_100.ra_in1k"},
     "resnet18": {"backbone": "resnet18.a1_in1k"},
 }
@@ -76,7 +77,7 @@ if __name__ == "__main__":
     parser.add_argument("--starts", nargs="+", choices=STARTS, default=list(STARTS))
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="changes to the default recipe")
     parser.add_argument("--data", nargs="+", choices=TRAINING_IMAGES, default=list(TRAINING_IMAGES))
-    parser.add_argument("--seconds", type=int, default=55, help="of training, which the epochs are chosen to fill")
+    parser.add_argument("--seconds", type=int, default=30, help="of training, which the epochs are chosen to fill")
     parser.add_argument("--img", type=int, default=160)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--results", type=Path, default=Path("starts.jsonl"))
