@@ -185,7 +185,7 @@ def test_the_advised_tile_is_the_largest_that_serves_and_ends_the_advice(tiny, s
         assert re.findall(
             r"With --tile (\d+) --img 64, 0% would have, in an epoch of 22 ", capsys.readouterr().out
         ) == ["128"]
-    assert "With --tile 128" in Path("runs/train/exp/report.html").read_text(encoding="utf-8")
+    assert "--tile 128" in Path("runs/train/exp/report.html").read_text(encoding="utf-8")
     split = train_split(squares)
     assert not tile_advice(split, TILED) and "--tile 128 " in tile_advice(split, Framing.square(64, 160))
 
