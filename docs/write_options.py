@@ -20,8 +20,15 @@ COMMANDS = {
 }
 INTRODUCTION = """# Options
 
-`python docs/write_options.py` writes this page from the code. Flags are never matched by prefix. In Python and in an
-options file, a flag's name has underscores: `batch_size`.
+To look up a flag, find its command below, or ask the command, which lists the same flags by topic:
+
+```sh
+python train.py --help
+```
+
+Flags are never matched by prefix. In Python, in an options file and as `key=value`, a flag's name has underscores:
+`batch_size`. [Migrating](migrating.md#keys-and-flags) lists Ultralytics' keys, which work too.
+`python docs/write_options.py` writes this page from the code.
 
 A batch is at most 65,536 images. Any other whole number must fit 64 bits, and any other number fp32 (3.4e38). Text
 cannot hold NUL or a lone surrogate, and `~name` must be a user of the machine. In Python, a NumPy number serves for a
@@ -30,13 +37,15 @@ leaves your program's random generators and torch's switches as they were.
 """
 HYP = """## Hyp keys
 
-The defaults are those of `hyp.scratch-low.yaml`. [Training](training.md#recipes) explains recipes and `base`.
+Change one with `--set KEY=VALUE`. These defaults are those of `hyp.scratch-low.yaml`, and fill in a hyp file that has
+no `base`. A run without `--hyp` takes [a recipe that suits it](training.md#recipes). The anchor-free head's keys act
+on the end-to-end head too.
 """
 ENVIRONMENT = """## Environment variables
 
 | Variable | Default | Meaning |
 |---|---|---|
-| `BOXWRIGHT_CACHE` | `~/.cache/boxwright` | folder of dataset indexes, cached images and the demo set |
+| `BOXWRIGHT_CACHE` | `~/.cache/boxwright` | folder of indexes, cached images, thumbnails and the demo set |
 | `BOXWRIGHT_CACHE_LIMIT_GB` | 50 | size at which the least recently used entries are removed |
 | `BOXWRIGHT_DATASETS` | `datasets` | folder that named datasets are fetched into |
 | `BOXWRIGHT_MIRROR` | | address of a folder that has every download under its own file name |

@@ -33,7 +33,7 @@ class ModelOptions:
         **TILE,
     )
     end_to_end: bool = option(False, "use the branch of YOLO26 or YOLOv10 that needs no NMS", "Model")
-    device: str = option("", "cpu, mps or a GPU's number; by default the best one", "Model")
+    device: str = option("", "cpu, mps or a GPU's number; by default the best one, but cpu in export", "Model")
     plugin: str = option("", "the Python file that defines the model's own blocks", "Model", metavar="FILE")
     half: bool = option(False, "compute in fp16", "Model")
 

@@ -41,7 +41,7 @@ class TrainOptions:
         "--evolve_population": "Give your best hyp file as --hyp: it becomes trial 0.",
     }
 
-    data: str = option("demo.yaml", "a dataset yaml, a Darknet .data file or a dataset's folder", "Data")
+    data: str = option("demo.yaml", "a dataset's folder, yaml, Darknet .data file or one file of labels", "Data")
     imgsz: tuple[int, ...] | int | None = option(
         None,
         "long side of the images in pixels, or height and width: 640, or 128 on the demo set",
@@ -68,11 +68,11 @@ class TrainOptions:
     )
     holdout: Literal["groups", "names"] = option(
         "groups",
-        "where val is held out of train, keep near-duplicates together, or go by name alone",
+        "how a missing val split is held out of train: with near-duplicates kept together, or by name alone",
         "Data",
         fixed=True,
     )
-    check: bool = option(False, "report on the dataset and stop before training", "Data")
+    check: bool = option(False, "report on the dataset and its leaks, and stop before training", "Data")
     skip_bad: bool = option(False, SKIP_BAD, "Data")
     trust_index: bool = option(False, TRUST_INDEX, "Data")
 
@@ -87,7 +87,11 @@ class TrainOptions:
         "", "a file with its weights, or 'none'; by default those of the model hub", "Model", fixed=True, metavar="FILE"
     )
     freeze: tuple[int, ...] = option(
-        (), "one number freezes that many first layers; several freeze those layers", "Model", fixed=True, low=0
+        (),
+        "one number freezes that many first layers, and several those layers; a --backbone is one layer",
+        "Model",
+        fixed=True,
+        low=0,
     )
     noautoanchor: bool = option(False, "keep the model's anchors even if they fit the boxes badly", "Model", fixed=True)
 
@@ -102,7 +106,7 @@ class TrainOptions:
     hyp: str | dict[str, Any] = option(
         "", "a hyp file; by default the packaged one that suits the run", "Training", fixed=True
     )
-    set: tuple[str, ...] = option((), "hyp values that replace the file's", "Training", fixed=True, metavar="KEY=VALUE")
+    set: tuple[str, ...] = option((), "values that replace the recipe's", "Training", fixed=True, metavar="KEY=VALUE")
     optimizer: Optimizer | None = option(
         None, "replaces the recipe's, with a learning rate that suits it unless you gave one", "Training", fixed=True
     )
@@ -153,7 +157,9 @@ class TrainOptions:
     time: float | None = option(
         None, "checkpoint and stop after this many hours of this launch", "Run", low=0, metavar="HOURS"
     )
-    options: str = option("", "a yaml of options, such as a run's opt.yaml; flags override it", "Run", metavar="FILE")
+    options: str = option(
+        "", "options from a yaml, such as opt.yaml or args.yaml; flags override it", "Run", metavar="FILE"
+    )
     plugin: str = option("", "a Python file with your own augment, on_epoch or BLOCKS", "Run", metavar="FILE")
     project: str = option("", "folder of the runs: runs/train, or runs/evolve with --evolve", "Run")
     name: str = option("exp", "name of the run's folder", "Run", home=False)

@@ -12,7 +12,7 @@ from boxwright.utils.options.model import PredictOptions
 class ValOptions(PredictOptions):
     """Measure a detector's COCO mAP on a dataset."""
 
-    data: str = option("", "a dataset yaml, .data file or folder; by default the one the model was trained on", "Data")
+    data: str = option("", "a dataset, as train.py takes it; by default the one the model was trained on", "Data")
     task: Literal["val", "test", "train", "speed"] = option(
         "val", "the split to measure; speed times val at the thresholds of detect.py", "Data"
     )
