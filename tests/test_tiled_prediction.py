@@ -132,6 +132,15 @@ def test_an_onnx_file_of_fixed_size_tiles_by_itself(tiled, large):
     assert len(predictor.detect([pictures[0, :128, :70]])[0])
 
 
+def test_an_export_that_is_given_tiles_finds_the_objects_that_are_larger_than_one(trained):
+    weights = reframed(trained, Path("whole.pt"))
+    expected = val.run(weights=weights, tile=48, noplots=True)["map"]
+    assert expected > 0.5
+    assert val.run(weights=export.run(weights=weights, tile=48), noplots=True)["map"] == pytest.approx(
+        expected, abs=0.05
+    )
+
+
 def test_no_cap_cuts_in_silence_and_the_usual_one_holds_for_each_window(tiled, large, capsys):
     picture, predictor = large[1][0], opened(tiled)
     (everything,) = predictor.detect([picture], Suppression(usual_cap=20))

@@ -12,6 +12,7 @@ from boxwright.utils.images import Shrinking, Size
 class Framing:
     canvas: Size
     tile: int = 0  # the long side of a window in the image's own pixels, or 0 for whole images
+    overview: bool = False  # whether the whole image is one more window, as for a model that was trained on whole ones
 
     @classmethod
     def square(cls, side: int, tile: int = 0) -> "Framing":

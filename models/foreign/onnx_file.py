@@ -56,6 +56,7 @@ def describe(model: Detector, batch_size: int, layout: str, selection: Selection
         "layout": layout,
         "imgsz": [height, width],
         "tile": model.framing.tile,
+        "overview": model.framing.overview,
         **model.trained_on.stored(),
         "task": "detect",  # Ultralytics wants this, the next, and end2end
         "batch": batch_size,
@@ -94,7 +95,7 @@ class OnnxNetwork:
             self.layout = metadata["layout"]
             self.selection = Selection(**ast.literal_eval(metadata["selection"])) if self.layout == DETECTIONS else None
             height, width = json.loads(metadata["imgsz"])
-            self.framing = Framing((width, height), int(metadata.get("tile", 0)))
+            self.framing = Framing((width, height), int(metadata.get("tile", 0)), metadata.get("overview") == "True")
             class_choice = ast.literal_eval(metadata.get("class_choice", "[]"))
             self.trained_on = DataChoice.from_stored(metadata | {"class_choice": class_choice})
         except (KeyError, ValueError, SyntaxError, TypeError, AttributeError):

@@ -13,7 +13,9 @@ from boxwright.utils.system import console
 def choose_framing(network: Detector | OnnxNetwork, imgsz: Sequence[int], tile: int | None) -> Framing:
     """`imgsz` is nothing, a long side, or height and width. A `tile` of None is the model's own."""
     own = network.framing
-    chosen = Framing(_canvas(network, imgsz), own.tile if tile is None else tile)
+    chosen_tile = own.tile if tile is None else tile
+    knows_whole_images = own.overview or not own.tile
+    chosen = Framing(_canvas(network, imgsz), chosen_tile, overview=bool(chosen_tile) and knows_whole_images)
     if own.tile and tile is None and chosen.long_side != own.long_side:
         console.notice(
             f"this model works in tiles of {own.tile} px, so --imgsz is the size of each tile and not of the image. "

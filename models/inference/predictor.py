@@ -151,7 +151,7 @@ class Predictor:
         suppression = self._applicable(suppression or self.suppression)
         in_window = merging.for_windows(suppression)
         windows = tiles.cover(size_of(shrunk), self.framing, 0 if self._pads_fully else self.network.stride)
-        if len(windows) > 1 and not self.network.framing.tile:
+        if len(windows) > 1 and self.framing.overview:
             windows.append(tiles.overview(size_of(shrunk), self.framing, self.letterbox()))
 
         found: list[Detections] = []
