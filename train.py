@@ -39,7 +39,7 @@ from boxwright.utils.run.feed import Feed
 from boxwright.utils.run.folder import RunFolder, open_run
 from boxwright.utils.run.hyps import load_hyp
 from boxwright.utils.run.saving import Saver, Stopped
-from boxwright.utils.system import console, dist, files, hardware
+from boxwright.utils.system import console, dist, files, hardware, ownership
 from boxwright.utils.system.dist import World
 from boxwright.utils.system.processes import Stop
 from boxwright.utils.training import results
@@ -117,6 +117,7 @@ def train(config: TrainOptions, world: World, on_epoch: OnEpoch | None, stop: St
     ):
         setup = set_up(config, world, devices, folder)
         if config.check:
+            folder.remove_earlier(ownership.CHECK_FILES)
             setup.feed.write_description(folder, pictures=not config.noplots)
             conclude_check(setup.feed.dataset, config, folder)
             return folder.path
@@ -346,6 +347,7 @@ def finish(run: Run) -> None:
     weights_file, saved = run.world.decide(folder.read_best)
     lines.ending(progress.epoch, folder.seconds, reason, weights_file, saved["epoch"])
     metrics = validate(run, restore(saved, run.setup.plugin).to(run.step.device), final=True)
+    folder.remove_earlier(ownership.ENDING_FILES)
     if run.world.is_main:
         write_reports(folder.path, metrics, run.predictor, run.val_loader.maker, pictures=not config.noplots)
         if not config.noplots:

@@ -65,7 +65,7 @@ def run(**options: Any) -> dict[str, Any]:
             if config.audit:
                 on_image.append(auditor.add)
             metrics, batches, detect_pass = measure(config, model, dataset, on_image)
-        remove_earlier_reports(folder)
+        ownership.remove_earlier(folder, ownership.VALIDATION_FILES)
         validation.report(folder, metrics, batches, detect_pass.detections if config.draws else None, config.verbose)
         stages = ", ".join(f"{stage} {value:.1f}" for stage, value in metrics.milliseconds.items())
         console.say(f"Milliseconds an image: {stages}")
@@ -183,12 +183,6 @@ def open_writers(config: ValOptions, dataset: Dataset, folder: Path) -> Iterator
             path = folder / f"{Path(config.weights).stem}_predictions.json"
             writers.append(stack.enter_context(coco_results(path, split, dataset.category_ids(config.split))))
         yield writers
-
-
-def remove_earlier_reports(folder: Path) -> None:
-    """In a folder that is used again, they would be taken for this validation's."""
-    for path in ownership.own_files(folder, ownership.VALIDATION_FILES):
-        path.unlink()
 
 
 def model_flags(config: ValOptions) -> list[str]:

@@ -206,6 +206,17 @@ def test_noplots_leaves_the_page_out(tiny):
     assert not any((folder / "report.html").exists() for folder in (run, check, validation))
 
 
+@pytest.mark.parametrize("is_check", [True, False])
+def test_noplots_leaves_no_earlier_page_to_be_taken_for_its_own(trained, tiny, is_check):
+    folder = Path(shutil.copytree(trained, "runs/train/exp"))
+    if is_check:
+        train.run(**tiny, check=True, exist_ok=True)
+    else:
+        train.run(resume=folder, epochs=61, noplots=True)
+    assert not {"report.html", "labels.jpg" if is_check else "PR_curve.png"} & set(os.listdir(folder))
+    assert (folder / "weights/best.pt").exists()
+
+
 def test_no_confidence_is_advised_from_training_images(trained, without_plots):
     tree = read_page(val.run(weights=trained / "weights/best.pt", task="train", imgsz=[96], metric_cap=1)["folder"])
     assert "mAP understates this model: more than 1 " in text(section(tree, "result"))

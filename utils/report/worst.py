@@ -16,7 +16,6 @@ from boxwright.utils.data.split import Labels, Split
 from boxwright.utils.errors import InputError
 from boxwright.utils.evaluation.mistakes import Mistakes, Pair, pair_up
 from boxwright.utils.report.close_ups import LABEL_COLOUR, LINE_HEIGHT, MODEL_COLOUR, PAPER, WHITE, View, caption
-from boxwright.utils.system import ownership
 
 PATTERN = "[0-9][0-9]_*.jpg"
 WORDS = {"found": "found", "missed": "missed", "false": "false positive", "wrong_class": "wrong class"}
@@ -59,8 +58,6 @@ def write_pictures(
     folder: Path, split: Split, mistakes: Mistakes, found: Mapping[int, Detections], class_count: int
 ) -> None:
     """A picture's number is its image's row in `images.csv`. An image that cannot be read gets none."""
-    for earlier in ownership.own_files(folder, [PATTERN]):
-        earlier.unlink()
     for rank, image in enumerate(choose(mistakes), 1):
         if image not in found:
             continue

@@ -14,7 +14,7 @@ from boxwright.utils.report.duplicates import write_duplicates
 from boxwright.utils.report.page_files import Kind
 from boxwright.utils.run import resume
 from boxwright.utils.run.folder import RunFolder
-from boxwright.utils.system import console, ownership
+from boxwright.utils.system import console
 from boxwright.utils.system.dist import World
 
 NEEDED = ("train", "val")
@@ -70,25 +70,25 @@ def describe_dataset(dataset: Dataset, config: TrainOptions, world: World) -> di
 def conclude_check(dataset: Dataset, config: TrainOptions, folder: RunFolder) -> None:
     """List every problem, and refuse the dataset if training would."""
     if folder.world.is_main:
-        for earlier in ownership.own_files(folder.path, ownership.FINDING_FILES):
-            earlier.unlink()
-    count = sum(sum(index.finding_counts.values()) for index in dataset.indexes.values())
-    if folder.world.is_main and count:
-        rows = ((split, *finding) for split, index in dataset.indexes.items() for finding in index.findings())
-        tables.write_csv(folder.path / "problems.csv", ("split", "kind", "file", "line", "detail"), rows)
-        show_findings(dataset)
-        console.say(
-            f"All {console.count(count, 'finding')}, each with its file and line: {folder.path / 'problems.csv'}"
-        )
-    if folder.world.is_main:
+        _report_problems(dataset, folder.path / "problems.csv")
         _report_leaks(dataset, folder.path, pictures=not config.noplots)
-    if folder.world.is_main and not config.noplots:
-        page.write_page(folder.path, Kind.CHECK, data=config.data, framing=config.framing)
+        if not config.noplots:
+            page.write_page(folder.path, Kind.CHECK, data=config.data, framing=config.framing)
     dataset.check(NEEDED, config.skip_bad)
     folder.set_status("finished", "--check")
-    console.say(
-        f"The dataset is ready to train on. Look at the pictures in {folder.path} to see that the boxes sit right."
-    )
+    console.say("The dataset is ready to train on.")
+    if not config.noplots:
+        console.say(f"Look at the pictures in {folder.path} to see that the boxes sit right.")
+
+
+def _report_problems(dataset: Dataset, path: Path) -> None:
+    count = sum(sum(index.finding_counts.values()) for index in dataset.indexes.values())
+    if not count:
+        return
+    rows = ((split, *finding) for split, index in dataset.indexes.items() for finding in index.findings())
+    tables.write_csv(path, ("split", "kind", "file", "line", "detail"), rows)
+    show_findings(dataset)
+    console.say(f"All {console.count(count, 'finding')}, each with its file and line: {path}")
 
 
 def _report_leaks(dataset: Dataset, folder: Path, pictures: bool) -> None:

@@ -5,7 +5,7 @@ import functools
 import json
 import platform
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec
@@ -88,6 +88,10 @@ class RunFolder:
             return self.best, checkpoint.load(self.best)
         console.warn(f"{self.best} is gone, so the report is for {self.last.name}.")
         return self.last, checkpoint.load(self.last)
+
+    @_on_main
+    def remove_earlier(self, patterns: Iterable[str]) -> None:
+        ownership.remove_earlier(self.path, patterns)
 
     def _remove_earlier_run(self, start_weights: str) -> None:
         """A folder holds one run. Under --exist-ok, the files of the one before go when this one is sure to start."""

@@ -35,9 +35,9 @@ VALIDATION_FILES = (
     *("report.html", "suspects.csv", "suspects*.jpg", "comparison.csv", "comparison.json"),
 )
 _DUPLICATE_FILES = ("duplicates.csv", "duplicates*.jpg")
-FINDING_FILES = ("problems.csv", *_DUPLICATE_FILES)  # how many of these a check writes depends on what it finds
 CHECK_FILES = (*_DATASET_FILES, *_DUPLICATE_FILES, "report.html")
 TRAINING_FILES = (*_FIRST_TRAINING_FILES, *_DUPLICATE_FILES, "report.html")
+ENDING_FILES = (*_FIRST_VALIDATION_FILES, "results.png", "report.html")  # what a run writes when it has finished
 SEARCH_FILES = ("weights/best.pt", "status.json", "evolve.csv", "confirm.csv", "evolve.png", "hyp_evolve.yaml")
 START_FILE = "weights/start.pt"  # where a run keeps its --weights, if they were those of the run that it replaced
 RUN_FILES = (*TRAINING_FILES, *SEARCH_FILES, START_FILE)
@@ -156,6 +156,12 @@ def require_ours(paths: Iterable[Path]) -> None:
 
 def own_files(folder: Path, patterns: Iterable[str]) -> list[Path]:
     return [path for path in _matches(folder, patterns) if is_ours(path)]
+
+
+def remove_earlier(folder: Path, patterns: Iterable[str]) -> None:
+    """In a folder that is used again, an earlier command's reports would be taken for this one's."""
+    for path in own_files(folder, patterns):
+        path.unlink()
 
 
 def refusal(path: Path) -> InputError:
