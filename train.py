@@ -29,15 +29,15 @@ from boxwright.utils.options import cli
 from boxwright.utils.options.hyp import Hyp
 from boxwright.utils.options.train import TrainOptions
 from boxwright.utils.plugin import OnEpoch, Plugin, load_plugin
-from boxwright.utils.report import lines, page, plots
+from boxwright.utils.report import lines, plots
 from boxwright.utils.report.board import Board
-from boxwright.utils.report.page_files import Kind
 from boxwright.utils.run import resume
 from boxwright.utils.run.batch_size import choose_batch_size
 from boxwright.utils.run.dataset import conclude_check, describe_dataset, open_dataset
 from boxwright.utils.run.feed import Feed
 from boxwright.utils.run.folder import RunFolder, open_run
 from boxwright.utils.run.hyps import load_hyp
+from boxwright.utils.run.page import write_run_page
 from boxwright.utils.run.saving import Saver, Stopped
 from boxwright.utils.system import console, dist, files, hardware, ownership
 from boxwright.utils.system.dist import World
@@ -352,9 +352,7 @@ def finish(run: Run) -> None:
         write_reports(folder.path, metrics, run.predictor, run.val_loader.maker, pictures=not config.noplots)
         if not config.noplots:
             plots.results(folder.path / "results.png", results.parse(progress.results))
-            flags = ("--plugin", config.plugin) if run.setup.plugin.blocks else ()
-            framing = run.predictor.framing
-            page.write_page(folder.path, Kind.RUN, weights=weights_file, data=config.data, framing=framing, flags=flags)
+            write_run_page(folder.path, weights_file, config, needs_plugin=bool(run.setup.plugin.blocks))
     if config.nan_to_zero:
         console.say(f"--nan-to-zero has replaced {int(run.world.sum(run.step.zeroed)):,} values in this launch.")
     folder.set_status("finished", reason)

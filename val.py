@@ -24,10 +24,15 @@ from boxwright.utils.evaluation.metrics import Metrics
 from boxwright.utils.media.split_outputs import OnImage, coco_results, label_files
 from boxwright.utils.options import cli
 from boxwright.utils.options.command import parse_command
+from boxwright.utils.options.fields import as_flags
 from boxwright.utils.options.val import ValOptions
 from boxwright.utils.report import comparison, page, suspects, validation
 from boxwright.utils.system import console, files, hardware, interrupts, ownership
 from boxwright.utils.system.dist import World
+
+# The options that a later command needs again, to give the same boxes and to read the same labels.
+BOX_OPTIONS = ("imgsz", "tile", "cfg", "plugin", "end_to_end", "half", "augment", "iou_thres", "max_det")
+LABEL_OPTIONS = ("classes", "single_cls", "skip_bad")
 
 
 class Model(NamedTuple):
@@ -78,9 +83,7 @@ def run(**options: Any) -> dict[str, Any]:
             weights = (config.weights, config.against)
             result["comparison"] = comparison.report_comparison(folder, split, metrics, other, weights, config.verbose)
         if config.draws:
-            data = config.data or predictor.network.trained_on.data
-            framing, flags = predictor.framing, model_flags(config)
-            page.write_page(folder, weights=config.weights, data=data, split=config.split, framing=framing, flags=flags)
+            write_page(folder, config, predictor)
     console.say(f"The reports are in {folder}.")
     return result
 
@@ -185,18 +188,16 @@ def open_writers(config: ValOptions, dataset: Dataset, folder: Path) -> Iterator
         yield writers
 
 
-def model_flags(config: ValOptions) -> list[str]:
-    """Those of this command that val.py and detect.py need again, to give the same boxes."""
-    flags = ["--imgsz", *map(str, config.imgsz)] if config.imgsz else []
-    if config.tile is not None:
-        flags += ["--tile", str(config.tile)]
-    if config.cfg:
-        flags += ["--cfg", config.cfg]
-    if config.plugin:
-        flags += ["--plugin", config.plugin]
-    if config.end_to_end:
-        flags.append("--end-to-end")
-    return flags
+def write_page(folder: Path, config: ValOptions, predictor: Predictor) -> None:
+    page.write_page(
+        folder,
+        weights=config.weights,
+        data=config.data or predictor.network.trained_on.data,
+        split=config.split,
+        framing=predictor.framing,
+        flags=as_flags(config, BOX_OPTIONS),
+        data_flags=as_flags(config, LABEL_OPTIONS),
+    )
 
 
 def main() -> None:

@@ -225,6 +225,14 @@ def test_no_confidence_is_advised_from_training_images(trained, without_plots):
     assert text(command).endswith("--imgsz 96 --task train --audit")
 
 
+def test_the_advised_commands_give_the_same_boxes_and_read_the_same_labels(trained, without_plots):
+    options = {"classes": ["circle", "square=a box"], "skip_bad": True, "tile": 0, "augment": True, "iou": 0.3}
+    tree = read_page(val.run(weights=trained / "weights/best.pt", **options)["folder"])
+    audit, detect = map(text, section(tree, "what-to-do-next").iter("pre"))
+    assert "--tile 0 --augment --iou-thres 0.3 --classes circle 'square=a box' --skip-bad --task val" in audit
+    assert "--tile 0 --augment --iou-thres 0.3 --conf-thres" in detect
+
+
 def test_a_page_that_fails_loses_no_run(tiny, without_plots, monkeypatch, capsys):
     monkeypatch.setattr(page_sections, "curves", lambda _: 1 / 0)
     folder = train.run(**tiny | {"noplots": False, "epochs": 1})

@@ -58,6 +58,17 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def as_flags(options: Any, names: Iterable[str]) -> list[str]:
+    """The words of a command line that give some options again. Those at their defaults need none."""
+    words = []
+    for name in names:
+        value, (_, default, _) = getattr(options, name), describe(type(options))[name]
+        if value != default:
+            values = () if value is True else value if isinstance(value, tuple) else (value,)
+            words += [flag(name), *map(str, values)]
+    return words
+
+
 def alternatives(hint: Any) -> tuple[Any, ...]:
     """The members of a union, or the type itself."""
     return typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, types.UnionType) else (hint,)

@@ -23,13 +23,16 @@ def write_page(
     split: str = "val",
     framing: Framing | None = None,
     flags: Sequence[str] = (),
+    data_flags: Sequence[str] = (),
 ) -> None:
     """Call it when the other files are written. If it fails, it warns, and the command goes on to its end.
 
     `flags` are the further words that the page's commands need to work as this one did, such as ("--imgsz", "960").
+    `data_flags` are those that only val.py takes.
     """
     try:
-        page = _page(Outputs(folder, kind), Subject(str(weights), str(data), split, str(framing or ""), flags))
+        subject = Subject(str(weights), str(data), split, str(framing or ""), flags, data_flags)
+        page = _page(Outputs(folder, kind), subject)
         with files.atomic(folder / PAGE, sync=False) as file:
             file.write(page.encode(errors="backslashreplace"))  # a file's name may not be UTF-8, and the page must be
     except Exception as error:
@@ -69,7 +72,7 @@ def _facts(outputs: Outputs, subject: Subject) -> dict[str, str]:
         "Data": subject.data,
         "Weights": subject.weights,
         "Input": subject.framing,
-        "Flags": " ".join(subject.flags),
+        "Flags": " ".join([*subject.flags, *subject.data_flags]),
     }
     if outputs.results:
         options, epochs = outputs.options, len(outputs.results)

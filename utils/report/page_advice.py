@@ -151,10 +151,11 @@ def _on_labels(outputs: Outputs, subject: Subject) -> Iterator[Advice]:
     elif subject.weights and not outputs.files(outputs.suspects.file) and not outputs.comparison:
         is_run = outputs.kind is Kind.RUN  # whose weights know their dataset
         data, split = ((), "train") if is_run else (("--data", subject.data), subject.split)
+        flags = (*subject.flags, *subject.data_flags)
         yield Advice(
             "Audit the labels.",
             f"Some of the model's mistakes may be the labels'. This lists the likeliest in {split}:",
-            _command("val", "--weights", subject.weights, *data, *subject.flags, "--task", split, "--audit"),
+            _command("val", "--weights", subject.weights, *data, *flags, "--task", split, "--audit"),
         )
 
 

@@ -63,6 +63,7 @@ class Subject:
     split: str
     framing: str  # the size of the network's input, and of the tiles
     flags: Sequence[str]  # that val.py and detect.py need beside --weights, to give the same boxes
+    data_flags: Sequence[str]  # that val.py needs, to read the same labels
 
 
 class Outputs:
