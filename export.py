@@ -91,7 +91,7 @@ def open_dataset(model: Detector, config: ExportOptions, split: str) -> Dataset:
 
 def open_bench(model: Detector, config: ExportOptions) -> table.Bench:
     dataset = open_dataset(model, config, "val")
-    class_numbers = match_classes(model.names, dataset.names, dataset.splits["val"], model.names == (SINGLE_CLASS,))
+    class_numbers = match_classes(model.names, dataset, dataset.splits["val"], model.names == (SINGLE_CLASS,))
     return table.Bench(dataset, class_numbers, config.batch_size)
 
 

@@ -143,7 +143,7 @@ def set_up(config: TrainOptions, world: World, devices: list[torch.device], fold
     hyp, hyp_name = (Hyp(**saved["training"]["hyp"]), "as saved") if saved else load_hyp(config, image_count)
 
     model = restore(saved, plugin) if saved else build_model(config, hyp, dataset, plugin)
-    model.trained_on = DataChoice(config.data, config.classes or dataset.choice, config.holdout, dataset.regrouped)
+    model.trained_on = DataChoice(config.data, dataset.choice or config.classes, config.holdout, dataset.regrouped)
     model.to(device, memory_format=hardware.memory_format(device))  # type: ignore[call-overload]
     model.freeze(config.freeze)
     config = dataclasses.replace(config, imgsz=model.framing.imgsz)

@@ -14,7 +14,6 @@ from boxwright.models.inference.evaluation import measure_map, open_loader
 from boxwright.models.inference.loading import open_predictor
 from boxwright.models.inference.predictor import Predictor
 from boxwright.models.inference.suppression import Suppression
-from boxwright.models.transfer import match_names
 from boxwright.utils.data.dataset import SINGLE_CLASS, DataChoice, Dataset, load_dataset
 from boxwright.utils.data.samples.batches import ValidationBatches
 from boxwright.utils.data.split import Split
@@ -105,13 +104,9 @@ def measure(config: ValOptions, model: Model, dataset: Dataset, on_image: Sequen
 
 
 def introduce(weights: str, predictor: Predictor, dataset: Dataset, split: Split, single_class: bool) -> Model:
-    """Say how a model will run, and match its classes. One that --classes has renamed or merged follows its labels."""
+    """Say how a model will run, and match its classes."""
     console.say(f"{weights} at {predictor.framing}, on {hardware.device_name(predictor.device)}")
-    names = [name if name in dataset.names else dataset.new_names.get(name, name) for name in predictor.names]
-    numbers = match_classes(names, dataset.names, split, single_class)
-    if single_class and dataset.spec.classes:  # only the chosen classes become one, if the model tells them apart
-        numbers = dict.fromkeys(match_names(predictor.names, list(dataset.new_names)), 0) or numbers
-    return Model(predictor, numbers)
+    return Model(predictor, match_classes(predictor.names, dataset, split, single_class))
 
 
 def open_rival(config: ValOptions, dataset: Dataset, single_class: bool) -> Model:
@@ -170,6 +165,8 @@ def open_dataset(config: ValOptions, trained_on: DataChoice, single_class: bool)
         if config.classes or not (is_new and trained_on.classes):
             raise
         dataset = load()  # training's choice fits a copy of its dataset, but this one has other classes
+    if is_new and not config.classes and dataset.choice and dataset.choice == trained_on.classes:
+        console.notice(f"the classes are chosen as in training, unless --classes is given: {' '.join(dataset.choice)}")
     dataset.check(needed, config.skip_bad)
     return dataset
 

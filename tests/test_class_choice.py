@@ -1,13 +1,15 @@
 """--classes: keeping, ordering, merging and renaming a dataset's classes."""
 
 import json
+import shutil
+from pathlib import Path
 
 import layouts
 import pytest
-from helpers import last
+from helpers import last, write_tiny_dataset
 from layouts import EXPECTED, TRAIN_JSON, content, edit, load, put
 
-from boxwright import train, val
+from boxwright import export, train, val
 from boxwright.utils.data.checks.summary import summarise
 from boxwright.utils.data.sources.class_choice import resolve
 from boxwright.utils.errors import InputError
@@ -103,3 +105,21 @@ def test_a_run_remembers_the_choice(tiny):
     assert train.run(resume=folder, epochs=2) == folder
     with pytest.raises(InputError, match="cannot change --classes"):
         train.run(resume=folder, classes=["circle"])
+
+
+def test_classes_chosen_by_number_are_remembered_by_name(tiny, capsys):
+    folder = train.run(**tiny | {"epochs": 1, "classes": ["0=round", "2"]})
+    other = write_tiny_dataset(Path("other"), train=1) / "data.yaml"
+    edit(other, "circle, square", "square, circle")
+    boxes = val.run(weights=folder / "weights/last.pt", data=other, noplots=True)["per_class"]["round"]["boxes"]
+    assert boxes == 2  # the labels of class 1; class 0 has three
+    assert "as in training, unless --classes is given: circle=round triangle" in capsys.readouterr().out
+
+
+def test_the_table_of_an_export_follows_the_yamls_choice_as_val_does(tiny, trained, capsys):
+    images = Path(tiny["data"]).parent / "images/val"
+    data = put("merged.yaml", f"val: {images}\nnames: [circle, square, triangle]\nclasses: [circle=a, square=a]")
+    weights = shutil.copy(trained / "weights/best.pt", ".")
+    expected = val.run(weights=weights, data=data, noplots=True)["map"]
+    export.run(weights=weights, data=data, dynamic=True)
+    assert expected > 0.5 and f"{expected:.3f}" in capsys.readouterr().out.splitlines()[-1]

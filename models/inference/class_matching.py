@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from boxwright.models.transfer import match_names
+from boxwright.utils.data.dataset import Dataset
 from boxwright.utils.data.split import Split
 from boxwright.utils.errors import InputError
 from boxwright.utils.system import console
@@ -10,16 +11,23 @@ from boxwright.utils.system import console
 _MOST_LISTED = 100
 
 
-def match_classes(
-    model_names: Sequence[str], dataset_names: Sequence[str], split: Split, single_class: bool
-) -> dict[int, int]:
-    """The dataset's number for each of the model's classes that it has. What is left over on either side is told."""
-    model_classes = range(len(model_names))
-    if single_class:
-        return dict.fromkeys(model_classes, 0)
+def match_classes(model_names: Sequence[str], dataset: Dataset, split: Split, single_class: bool) -> dict[int, int]:
+    """The dataset's number for each of the model's classes that it has.
+
+    A class that --classes has renamed or merged follows its labels.
+    """
+    if single_class:  # only the chosen classes become one, if the model tells them apart
+        chosen = match_names(model_names, list(dataset.new_names)) if dataset.spec.classes else {}
+        return dict.fromkeys(chosen or range(len(model_names)), 0)
+    renamed = [name if name in dataset.names else dataset.new_names.get(name, name) for name in model_names]
+    return _match_by_name(renamed, dataset.names, split)
+
+
+def _match_by_name(model_names: Sequence[str], dataset_names: Sequence[str], split: Split) -> dict[int, int]:
+    """What is left over on either side is told."""
     if _only_numbers_can_match(list(model_names), list(dataset_names)):
         console.notice("one side's classes have numbers for names, so they are matched by number.")
-        return {number: number for number in model_classes}
+        return {number: number for number in range(len(model_names))}
 
     numbers = match_names(model_names, dataset_names)
     if not numbers:

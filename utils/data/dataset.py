@@ -62,8 +62,13 @@ class Dataset:
 
     @property
     def choice(self) -> tuple[str, ...]:
-        """The classes as they were chosen, by the flag or the yaml, if that drops or renames any."""
-        return self.spec.classes if any(split.choice for split in self.splits.values()) else ()
+        """The classes that the flag or the yaml chose, if that drops or renames any.
+
+        They are given by name, since a number may be another class in another dataset.
+        """
+        if not any(split.choice for split in self.splits.values()):
+            return ()
+        return tuple(name if name == new else f"{name}={new}" for name, new in self.new_names.items())
 
     def category_ids(self, split: str) -> dict[str, Any]:
         """The id of each class in COCO results: the dataset's own where it has them, else the class's number."""
