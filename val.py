@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -15,6 +14,7 @@ from boxwright.models.inference.loading import open_predictor
 from boxwright.models.inference.predictor import Predictor
 from boxwright.models.inference.suppression import Suppression
 from boxwright.utils.data.dataset import SINGLE_CLASS, DataChoice, Dataset, load_dataset
+from boxwright.utils.data.holdout import is_held_out
 from boxwright.utils.data.samples.batches import ValidationBatches
 from boxwright.utils.data.split import Split
 from boxwright.utils.errors import InputError, blame
@@ -57,10 +57,11 @@ def run(**options: Any) -> dict[str, Any]:
     with interrupts.unwinding("The reports are incomplete."), hardware.configured(device, World().cpus):
         predictor = open_predictor(config, config.augment)
         single_class = config.single_cls or predictor.names == (SINGLE_CLASS,)
+        source = config.data or predictor.network.trained_on.data
         dataset = open_dataset(config, predictor.network.trained_on, single_class)
         split = dataset.splits[config.split]
         model = introduce(config.weights, predictor, dataset, split, single_class)
-        rival = open_rival(config, dataset, single_class) if config.against else None
+        rival = open_rival(config, source, dataset, single_class) if config.against else None
         console.say(f"{config.split}: {console.count(len(split), 'image')}, {dataset.origin(config.split)}")
         folder = files.output_folder(config.project, config.name, config.exist_ok, writes=ownership.VALIDATION_FILES)
 
@@ -82,7 +83,7 @@ def run(**options: Any) -> dict[str, Any]:
             weights = (config.weights, config.against)
             result["comparison"] = comparison.report_comparison(folder, split, metrics, other, weights, config.verbose)
         if config.draws:
-            write_page(folder, config, predictor)
+            write_page(folder, config, source, predictor)
     console.say(f"The reports are in {folder}.")
     return result
 
@@ -109,12 +110,23 @@ def introduce(weights: str, predictor: Predictor, dataset: Dataset, split: Split
     return Model(predictor, match_classes(predictor.names, dataset, split, single_class))
 
 
-def open_rival(config: ValOptions, dataset: Dataset, single_class: bool) -> Model:
+def open_rival(config: ValOptions, source: str, dataset: Dataset, single_class: bool) -> Model:
     """The model of --against. It runs by the same flags, and otherwise as it was trained."""
     with blame(config.against):
         predictor = open_predictor(dataclasses.replace(config, weights=config.against, cfg=""), config.augment)
         single_class = single_class or (predictor.names == (SINGLE_CLASS,) and len(dataset.names) == 1)
-        return introduce(config.against, predictor, dataset, dataset.splits[config.split], single_class)
+        split = dataset.splits[config.split]
+        rival = introduce(config.against, predictor, dataset, split, single_class)
+    trained_on = predictor.network.trained_on
+    is_held_out_of_train = config.split == "val" and "val" not in dataset.spec.splits
+    if is_held_out_of_train and trained_on.is_at(source):
+        seen = int((~is_held_out(split, trained_on.regrouped)).sum())
+        if seen:
+            console.warn(
+                f"the run of {config.against} held out other images, and may have trained on {seen:,} of these "
+                f"{len(split):,}, which flatters it. Compare them on a val split of its own, with --data."
+            )
+    return rival
 
 
 def map_suppression(config: ValOptions) -> Suppression:
@@ -148,7 +160,7 @@ def open_dataset(config: ValOptions, trained_on: DataChoice, single_class: bool)
     if not source:
         raise InputError("these weights do not say which dataset they were trained on", "Give --data.")
     needed = [config.split]
-    is_new = os.path.abspath(source) != trained_on.data
+    is_new = not trained_on.is_at(source)
     load = functools.partial(
         load_dataset,
         source,
@@ -185,11 +197,11 @@ def open_writers(config: ValOptions, dataset: Dataset, folder: Path) -> Iterator
         yield writers
 
 
-def write_page(folder: Path, config: ValOptions, predictor: Predictor) -> None:
+def write_page(folder: Path, config: ValOptions, source: str, predictor: Predictor) -> None:
     page.write_page(
         folder,
         weights=config.weights,
-        data=config.data or predictor.network.trained_on.data,
+        data=source,
         split=config.split,
         framing=predictor.framing,
         flags=as_flags(config, BOX_OPTIONS),

@@ -160,6 +160,19 @@ def test_a_run_keeps_its_split_whatever_a_later_search_would_find(tiny, monkeypa
     assert {Path(row["image"]).stem for row in tables.read_csv(Path("runs/val/again/images.csv"))} == held
 
 
+def test_a_rival_that_has_trained_on_the_held_out_images_is_told_of(tiny, capsys):
+    write_triplets()
+    held, by_name = val_stems(load("set")), val_stems(load("set", holdout="names"))
+    options = tiny | {"data": "set", "epochs": 1}
+    ours, other = (train.run(**options, holdout=way) / "weights/last.pt" for way in ("groups", "names"))
+    Path("link").symlink_to("set")  # which is no new dataset
+    capsys.readouterr()
+    val.run(weights=ours, against=ours, data="link", noplots=True)
+    assert "flatters" not in "".join(capsys.readouterr())
+    val.run(weights=ours, against=other, data="link", noplots=True)
+    assert f"trained on {len(held - by_name)} of these {len(held)}," in "".join(capsys.readouterr())
+
+
 def test_options_of_the_first_release_hold_out_by_name():
     assert resume.given_options({"options": put("opt.yaml", "format: 1\nepochs: 3")})["holdout"] == "names"
     assert "holdout" not in resume.given_options({"options": put("own.yaml", "epochs: 3")})

@@ -1,6 +1,7 @@
 """A whole dataset: its splits, indexed and checked, under one list of class names."""
 
 import dataclasses
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -38,6 +39,10 @@ class DataChoice:
         """The first release chose no classes, and held val out by name."""
         regrouped = tuple(int(key, 16) for key in stored.get("regrouped", "").split())
         return cls(stored["data"], tuple(stored.get("class_choice", ())), stored.get("holdout", "names"), regrouped)
+
+    def is_at(self, data: str) -> bool:
+        """Whether --data names this dataset, by whichever links."""
+        return bool(self.data) and os.path.realpath(data) == os.path.realpath(self.data)
 
     def stored(self) -> dict[str, Any]:
         regrouped = " ".join(f"{key:x}" for key in self.regrouped)

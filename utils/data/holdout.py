@@ -26,13 +26,10 @@ def hold_out(whole: Split, by_groups: bool, regrouped: Collection[int] | None) -
 
     With `by_groups`, near-duplicates go to one side. An earlier run's `regrouped` repeats its split without a search.
     """
-    index = whole.index
-    by_name = index.name_hashes % _ONE_IN == 0
-    keys = index.digests ^ index.name_hashes  # the same wherever the dataset lies
     if regrouped is None and by_groups and len(whole) > 1:
-        regrouped = np.unique(keys[_whole_groups(whole) != by_name]).tolist()
+        regrouped = np.unique(_keys(whole)[_whole_groups(whole) != is_held_out(whole, ())]).tolist()
     moved = tuple(regrouped or ())
-    held = by_name ^ np.isin(keys, np.array(moved, np.uint64))
+    held = is_held_out(whole, moved)
     if held.all() or not held.any():
         console.notice("there is no val split, and train is too small to spare a tenth, so it serves as both.")
         return Holdout({"train": whole, "val": whole.subset(np.ones_like(held), "val")}, moved)
@@ -41,6 +38,19 @@ def hold_out(whole: Split, by_groups: bool, regrouped: Collection[int] | None) -
         f"there is no val split, so {held.sum():,} of the {len(held):,} training images are held out for it.{together}"
     )
     return Holdout({"train": whole.subset(~held), "val": whole.subset(held, "val")}, moved)
+
+
+def is_held_out(split: Split, regrouped: Collection[int]) -> Array:
+    """Which of these images a run with this `regrouped` has in its val split."""
+    by_name = split.index.name_hashes[split.rows] % _ONE_IN == 0
+    held: Array = by_name ^ np.isin(_keys(split), np.array(list(regrouped), np.uint64))
+    return held
+
+
+def _keys(split: Split) -> Array:
+    """A number for each image, the same wherever the dataset lies."""
+    keys: Array = split.index.digests[split.rows] ^ split.index.name_hashes[split.rows]
+    return keys
 
 
 def _whole_groups(whole: Split) -> Array:
