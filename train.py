@@ -164,6 +164,7 @@ def build_model(config: TrainOptions, hyp: Hyp, dataset: Dataset, plugin: Plugin
         weights=config.weights,
         backbone=config.backbone,
         backbone_weights=config.backbone_weights,
+        freeze=config.freeze,
         framing=config.framing,
         seed=config.seed,
         fits_anchors=not config.noautoanchor,

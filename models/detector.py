@@ -110,10 +110,9 @@ class Detector(nn.Module):
         fusing.copy_fused(source, self, source.spec.norm_eps)
 
     def freeze(self, numbers: Sequence[int]) -> None:
-        """One number freezes that many first layers, and several freeze those layers. The head is the last."""
+        """Freeze the layers of --freeze. The head is the last."""
         parts = [*self.layers, self.head]
-        frozen = range(numbers[0]) if len(numbers) == 1 else numbers
-        for number in frozen:
+        for number in frozen_layers(numbers):
             if number >= len(parts):
                 raise InputError(f"--freeze reaches layer {number}", f"This model has layers 0 to {len(parts) - 1}.")
             parts[number].requires_grad_(False)
@@ -149,6 +148,11 @@ class Detector(nn.Module):
                 needed.update(self.spec.layers[number].sources)
             else:
                 self.layers[number].requires_grad_(False)
+
+
+def frozen_layers(numbers: Sequence[int]) -> Sequence[int]:
+    """In --freeze, one number means that many first layers, and several mean those layers."""
+    return range(numbers[0]) if len(numbers) == 1 else numbers
 
 
 def _build_head(spec: ModelSpec, levels: Sequence[Tensor], class_count: int) -> Head:

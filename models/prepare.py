@@ -5,15 +5,17 @@ from dataclasses import dataclass
 import torch
 
 from boxwright.models import backbones, grafting, weights
-from boxwright.models.detector import Detector
+from boxwright.models.detector import Detector, frozen_layers
 from boxwright.models.foreign import darknet
 from boxwright.models.spec import ModelSpec
 from boxwright.models.transfer import transfer
 from boxwright.utils import images
 from boxwright.utils.data.dataset import Dataset
 from boxwright.utils.framing import Framing
+from boxwright.utils.options.common import RANDOM_BACKBONE
 from boxwright.utils.options.hyp import Hyp, notice_unused
 from boxwright.utils.plugin import Plugin
+from boxwright.utils.system import console
 
 DEFAULT_CFG = "yolov8n.yaml"
 
@@ -30,6 +32,7 @@ class Start:
     plugin: Plugin
     backbone: str = ""
     backbone_weights: str = ""
+    freeze: tuple[int, ...] = ()
 
 
 def prepare(start: Start, hyp: Hyp, dataset: Dataset) -> Detector:
@@ -51,12 +54,27 @@ def prepare(start: Start, hyp: Hyp, dataset: Dataset) -> Detector:
                 model = Detector(spec.with_head(fitted), dataset.names, plugin=start.plugin)
     model.framing = framing
     notice_unused(hyp, model.head.hyp_group)
-    if source:
-        transfer(source, state, model)
+    transferred = transfer(source, state, model) if source else set()
     inherits_backbone = source is not None and source.spec.backbone == spec.backbone
     if start.backbone and (start.backbone_weights or not inherits_backbone):
         backbones.load_weights(model, start.backbone_weights)
+    _warn_of_frozen_random_layers(model, start, transferred)
     return model
+
+
+def _warn_of_frozen_random_layers(model: Detector, start: Start, transferred: set[str]) -> None:
+    """YOLOv5's `--freeze 10` means its backbone. After a timm model, most of those layers are new."""
+    has_trained_backbone = bool(start.backbone) and start.backbone_weights != RANDOM_BACKBONE
+    frozen = frozen_layers(start.freeze)
+    untrained = []
+    for number, layer in enumerate(model.layers):
+        keys = {f"layers.{number}.{name}" for name, weight in layer.named_parameters() if weight.requires_grad}
+        is_trained = keys & transferred or (number == 0 and has_trained_backbone)
+        if number in frozen and keys and not is_trained:
+            untrained.append(str(number))
+    if untrained:
+        remedy = "--freeze 1 freezes the whole backbone." if model.backbone else "Freeze only what --weights gives."
+        console.warn(f"--freeze keeps these layers at their random weights: {console.listing(untrained)}. {remedy}")
 
 
 def _choose_spec(start: Start, source: Detector | None, hyp: Hyp, class_count: int) -> ModelSpec:

@@ -21,8 +21,11 @@ _COCO_SPELLINGS = {
 }
 
 
-def transfer(source: Detector, state: Mapping[str, Tensor], model: Detector) -> None:
-    """Copy every tensor that fits, and the head's rows of the classes that both models have. Says what was copied."""
+def transfer(source: Detector, state: Mapping[str, Tensor], model: Detector) -> set[str]:
+    """Copy every tensor that fits, and the head's rows of the classes that both models have. Says what was copied.
+
+    Returns the keys of the tensors that were copied whole.
+    """
     own, parameters = model.state_dict(), dict(model.named_parameters())
     total, part = model.parameter_count, ""
     if model.backbone and model.spec.backbone != source.spec.backbone:  # two backbones may share names by chance
@@ -31,6 +34,7 @@ def transfer(source: Detector, state: Mapping[str, Tensor], model: Detector) -> 
     classes = match_names(source.names, model.names)
     layouts, source_layouts = model.head.class_rows(), source.head.class_rows()
     copied, has_copied_rows = 0, False
+    copied_keys = set()
     for key, tensor in state.items():
         if key not in own:
             continue
@@ -41,6 +45,7 @@ def transfer(source: Detector, state: Mapping[str, Tensor], model: Detector) -> 
                 has_copied_rows = True
         elif tensor.shape == own[key].shape:
             own[key].copy_(tensor)
+            copied_keys.add(key)
             copied += tensor.numel() if key in parameters else 0
 
     share = copied / total
@@ -50,6 +55,7 @@ def transfer(source: Detector, state: Mapping[str, Tensor], model: Detector) -> 
             "little was transferred. If --cfg is not meant to differ from the weights' own architecture, drop it."
         )
     _tell_classes(source.names, model.names, classes if has_copied_rows and share >= _LITTLE else {})
+    return copied_keys
 
 
 def match_names(names: Sequence[str], others: Sequence[str]) -> dict[int, int]:

@@ -143,6 +143,7 @@ def test_a_neck_and_head_are_transferred_onto_a_new_backbone(shared, options, ca
     weights = shared / "weights" / "yolov5n.pt"
     folder = train.run(**options | {"cfg": "", "epochs": 1}, weights=weights, freeze=[0, 13])
     said = capsys.readouterr()
+    assert "at their random weights" not in said.out + said.err
     assert "parameters of the neck and head" in said.out and "little was" not in said.out + said.err
     ours, theirs = last(folder)["model"], read_weights(str(weights))
     torch.testing.assert_close(
@@ -152,6 +153,11 @@ def test_a_neck_and_head_are_transferred_onto_a_new_backbone(shared, options, ca
         )
     )
     assert torch.equal(ours[STEM], timm.models.load_state_dict("own.safetensors")["conv_stem.weight"])
+
+
+def test_freezing_the_new_layers_behind_a_backbone_is_told_of(options, capsys):
+    train.run(**options | {"cfg": "yolov5n.yaml"}, freeze=10, check=True)
+    assert "at their random weights: 4, 6, 8, 9. --freeze 1 freezes the whole" in "".join(capsys.readouterr())
 
 
 def test_random_weights_count_as_from_scratch(options, capsys):
