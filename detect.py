@@ -25,7 +25,7 @@ from boxwright.utils.system.processes import Stop
 def open_predictor(config: DetectOptions) -> Predictor:
     predictor = loading.open_predictor(config, config.augment)
     if config.data:
-        names = load_names(config.data)
+        names = load_names(config.data, predictor.network.trained_on.classes)
         if len(names) != len(predictor.names):
             raise InputError(
                 f"it names {len(names)} classes, and the model has {len(predictor.names)}",

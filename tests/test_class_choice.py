@@ -6,10 +6,10 @@ from pathlib import Path
 
 import layouts
 import pytest
-from helpers import last, write_tiny_dataset
+from helpers import last, rows, write_tiny_dataset
 from layouts import EXPECTED, TRAIN_JSON, content, edit, load, put
 
-from boxwright import export, train, val
+from boxwright import detect, export, train, val
 from boxwright.utils.data.checks.summary import summarise
 from boxwright.utils.data.sources.class_choice import resolve
 from boxwright.utils.errors import InputError
@@ -123,3 +123,15 @@ def test_the_table_of_an_export_follows_the_yamls_choice_as_val_does(tiny, train
     expected = val.run(weights=weights, data=data, noplots=True)["map"]
     export.run(weights=weights, data=data, dynamic=True)
     assert expected > 0.5 and f"{expected:.3f}" in capsys.readouterr().out.splitlines()[-1]
+
+
+def test_detect_with_the_datasets_yaml_keeps_the_order_that_was_chosen(tiny):
+    weights = train.run(**tiny | {"epochs": 1, "classes": ["triangle", "square", "circle"]}) / "weights/last.pt"
+    options = {"weights": weights, "source": Path(tiny["data"]).parent / "images/val", "conf": 0.001, "max_det": 5}
+
+    def found(**more):
+        return [row["class"] for row in rows(detect.run(**options, **more, save_csv=True) / "predictions.csv")]
+
+    own = found()
+    assert set(own) - {"square"} and found(data=tiny["data"]) == own
+    assert found(data=put("short.yaml", "names: [t, s, c]")) == [name[0] for name in own]

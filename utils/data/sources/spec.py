@@ -76,23 +76,34 @@ def load_spec(data: str, needed: Sequence[str]) -> DatasetSpec:
         return DatasetSpec(file, splits, names, roots, is_discovered, _keypoint_numbers(content), _choice(content))
 
 
-def load_names(data: str) -> tuple[str, ...]:
-    """The class names that a dataset or a names file gives, without a look at any image."""
+def load_names(data: str, trained_choice: Sequence[str] = ()) -> tuple[str, ...]:
+    """The class names that a dataset or a names file gives, without a look at any image.
+
+    A model's `trained_choice` of classes picks and orders those of a dataset that it fits.
+    """
     file = find_dataset(data)
     if file.is_dir():
-        names = class_names.discover(file, {})
+        names = _chosen(class_names.discover(file, {}), trained_choice, ())
     elif paths.suffix(file.name) in (".names", ".txt", ".labels"):
         with blame(file):
             names = checked_names(darknet.read_names(file), may_repeat=True)  # ImageNet's do
     else:
         with blame(file):
             content = _read(file)
-            names = _names(content, (file.parent,))
-            if names and (choice := _choice(content)):
-                names = tuple(dict.fromkeys(class_choice.resolve(choice, names).values()))
+            names = _chosen(_names(content, (file.parent,)), trained_choice, _choice(content))
     if not names:
         raise InputError("it names no classes", "Give a yaml with 'names:', or a file with one name a line.", file)
     return names
+
+
+def _chosen(names: Sequence[str] | None, trained_choice: Sequence[str], own_choice: Sequence[str]) -> tuple[str, ...]:
+    if not names or not (trained_choice or own_choice):
+        return tuple(names or ())
+    try:
+        new_names = class_choice.resolve(trained_choice or own_choice, names)
+    except InputError:
+        new_names = class_choice.resolve(own_choice, names)
+    return tuple(dict.fromkeys(new_names.values()))
 
 
 def _read(file: Path) -> text.Mapping:
