@@ -96,6 +96,10 @@ def test_both_spellings_give_the_same_options(theirs, ours):
     ("line", "expected"),
     [
         ("train --classes puppy=dog cat kitten=cat seed=1", {"classes": ("puppy=dog", "cat", "kitten=cat"), "seed": 1}),
+        (
+            "val --classes cat box=carton scale=fish name=x",
+            {"classes": ("cat", "box=carton", "scale=fish"), "name": "x"},
+        ),
         ("train --classes box=carton --classes scale=fish", {"classes": ("box=carton", "scale=fish")}),
         ("train --name epochs=3 --resume runs/lr0=1", {"name": "epochs=3", "resume": "runs/lr0=1"}),
         ("train --name None --project val --batch -1", {"name": "None", "project": "val", "batch_size": -1}),

@@ -20,6 +20,7 @@ T = TypeVar("T")
 # What torch can compute with. An option's own limits lie within these.
 LARGEST = {int: torch.iinfo(torch.int64).max, float: torch.finfo(torch.float32).max}
 PAIRS = "KEY=VALUE"  # the metavar of an option that takes a mapping too
+RENAMINGS = "NAME[=NEW]"  # the metavar of an option whose values may look like keys
 # No file can hold these, in its name or as UTF-8. The surrogates left out stand for bytes of a name that is not UTF-8.
 _UNWRITABLE = re.compile(r"[\x00\ud800-\udc7f\udd00-\udfff]")
 TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}

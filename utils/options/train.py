@@ -21,7 +21,7 @@ from boxwright.utils.options.common import (
     Optimizer,
     check_tile,
 )
-from boxwright.utils.options.fields import option
+from boxwright.utils.options.fields import RENAMINGS, option
 
 DEFAULT_IMAGE_SIZE = 640
 
@@ -52,7 +52,7 @@ class TrainOptions:
     tile: int = option(
         0, "train on windows of this many source pixels a side, each resized to --imgsz", "Data", fixed=True, **TILE
     )
-    classes: tuple[str, ...] = option((), CLASSES, "Data", fixed=True, metavar="NAME[=NEW]")
+    classes: tuple[str, ...] = option((), CLASSES, "Data", fixed=True, metavar=RENAMINGS)
     cache: Literal["auto", "ram", "disk", "off"] = option(
         "auto",
         "where shrunk images are kept; auto is ram if they fit, else disk if that is less to read",

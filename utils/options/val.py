@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from boxwright.utils.options.common import BATCH_SIZE, CLASSES, METRIC_CAP, SHARE, SKIP_BAD, TRUST_INDEX, WORKERS
-from boxwright.utils.options.fields import option
+from boxwright.utils.options.fields import RENAMINGS, option
 from boxwright.utils.options.model import PredictOptions
 
 
@@ -18,7 +18,7 @@ class ValOptions(PredictOptions):
     )
     batch_size: int = option(32, "images a batch; it does not change the result", "Data", low=1, **BATCH_SIZE)
     workers: int | None = option(None, WORKERS, "Data", low=0, high=256)
-    classes: tuple[str, ...] = option((), f"{CLASSES}; by default as in training", "Data", metavar="NAME[=NEW]")
+    classes: tuple[str, ...] = option((), f"{CLASSES}; by default as in training", "Data", metavar=RENAMINGS)
     single_cls: bool = option(False, "treat all classes as one", "Data")
     skip_bad: bool = option(False, SKIP_BAD, "Data")
     trust_index: bool = option(False, TRUST_INDEX, "Data")

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from boxwright.utils.errors import InputError, suggest
-from boxwright.utils.options.fields import PAIRS, alternatives, describe, flag, spellings
+from boxwright.utils.options.fields import PAIRS, RENAMINGS, alternatives, describe, flag, spellings
 from boxwright.utils.options.hyp import Hyp
 from boxwright.utils.options.translation import is_key, names_for, normal
 
@@ -56,7 +56,8 @@ def _take_values(kind: type, name: str, words: list[str]) -> list[str]:
     while item_type and words and not _FLAG.match(words[0]):
         if match := _KEY.match(words[0]):
             is_pair_of_set = about.metavar == PAIRS and normal(match[1]) in describe(Hyp)
-            if item_type is not str or (_starts_key(kind, words[0]) and not is_pair_of_set):
+            is_renaming = about.metavar == RENAMINGS and _cannot_be_key(normal(match[1]), match[2])
+            if item_type is not str or (_starts_key(kind, words[0]) and not is_pair_of_set and not is_renaming):
                 break
         values.append(words.pop(0))
     return values
@@ -65,6 +66,12 @@ def _take_values(kind: type, name: str, words: list[str]) -> list[str]:
 def _starts_key(kind: type, word: str) -> bool:
     match = _KEY.match(word)
     return match is not None and is_key(kind, normal(match[1]))
+
+
+def _cannot_be_key(key: str, value: str) -> bool:
+    """Whether a key that takes a number is given a word, as when `box=crate` renames a class."""
+    takes_number = key in describe(Hyp) and describe(Hyp)[key][0] in (int, float)
+    return takes_number and value[:1].isalpha() and value != "None"
 
 
 def _item_type(kind: type, spelling: str) -> Any:
