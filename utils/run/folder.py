@@ -249,6 +249,7 @@ def open_run(config: TrainOptions, world: World, score_only: bool = False) -> It
             yield run
             run.writer.wait()
         world.on_failure.remove(run._fail)
+        run.rescue = None  # it holds the model, which would stay on the GPU until Python next collects cycles
 
 
 def _take_folder(config: TrainOptions, locks: ExitStack) -> tuple[Path, dict[str, Any] | None]:
