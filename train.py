@@ -21,7 +21,7 @@ from boxwright.models.weights import restore
 from boxwright.utils.data.dataset import DataChoice, Dataset
 from boxwright.utils.data.samples.batches import TrainingBatches, ValidationBatches
 from boxwright.utils.data.samples.loader import Loader
-from boxwright.utils.data.samples.sampler import Epoch, class_weights, sample_count
+from boxwright.utils.data.samples.sampler import Epoch, class_weights
 from boxwright.utils.errors import InputError
 from boxwright.utils.evaluation.metrics import Metrics
 from boxwright.utils.evolution.driver import ModelFacts, is_search, search
@@ -36,7 +36,7 @@ from boxwright.utils.run.batch_size import choose_batch_size
 from boxwright.utils.run.dataset import conclude_check, describe_dataset, open_dataset
 from boxwright.utils.run.feed import Feed
 from boxwright.utils.run.folder import RunFolder, open_run
-from boxwright.utils.run.hyps import load_hyp
+from boxwright.utils.run.hyps import TrainFacts, load_hyp
 from boxwright.utils.run.page import write_run_page
 from boxwright.utils.run.saving import Saver, Stopped
 from boxwright.utils.system import console, dist, files, hardware, ownership
@@ -139,8 +139,8 @@ def set_up(config: TrainOptions, world: World, devices: list[torch.device], fold
     lines.machine(devices, precision, world.size)
 
     dataset = open_dataset(config, world, saved, folder.score_only)
-    image_count = sample_count(dataset.splits["train"], config.framing)
-    hyp, hyp_name = (Hyp(**saved["training"]["hyp"]), "as saved") if saved else load_hyp(config, image_count)
+    facts = TrainFacts.of(dataset.splits["train"], config.framing)
+    hyp, hyp_name = (Hyp(**saved["training"]["hyp"]), "as saved") if saved else load_hyp(config, facts)
 
     model = restore(saved, plugin) if saved else build_model(config, hyp, dataset, plugin)
     model.trained_on = DataChoice(config.data, dataset.choice or config.classes, config.holdout, dataset.regrouped)
@@ -149,10 +149,10 @@ def set_up(config: TrainOptions, world: World, devices: list[torch.device], fold
     config = dataclasses.replace(config, imgsz=model.framing.imgsz)
     statistics = describe_dataset(dataset, config, world)
 
-    batch_size = choose_batch_size(config, hyp, model, image_count, devices, world, precision)
+    batch_size = choose_batch_size(config, hyp, model, facts.image_count, devices, world, precision)
     config = dataclasses.replace(config, batch_size=batch_size)
     assert config.epochs is not None
-    recipe = Recipe(hyp, config.epochs, batch_size, image_count, config.cos_lr, hyp_name)
+    recipe = Recipe(hyp, config.epochs, batch_size, facts.image_count, config.cos_lr, hyp_name)
 
     feed = Feed(dataset, statistics, config, recipe, model.stride, plugin, world, device)
     return Setup(config, plugin, precision, model, recipe, feed)

@@ -101,7 +101,7 @@ def process_state():
 
 def test_calls_leave_the_generators_and_switches_as_they_were(tiny):
     before = process_state()
-    weights = train.run(**tiny | {"epochs": 1}, deterministic=True, set={"lr0": 0.01}) / "weights" / "best.pt"
+    weights = train.run(**tiny | {"epochs": 1, "set": {"lr0": 0.01}}, deterministic=True) / "weights" / "best.pt"
     assert process_state() == before
     val.run(weights=weights, task="speed")
     assert process_state() == before

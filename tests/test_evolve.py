@@ -86,7 +86,11 @@ def test_a_crashing_a_hanging_and_a_diverging_trial_cost_only_themselves(tiny):
     }
     output = finish_alone(
         start(
-            "faults.py", env=environment, **tiny | {"noplots": False, "epochs": 7}, evolve=6, set="lr0=0.02", workers=1
+            "faults.py",
+            env=environment,
+            **tiny | {"noplots": False, "epochs": 7, "set": "lr0=0.02"},
+            evolve=6,
+            workers=1,
         )
     )
     table = check_trials(6)
@@ -98,7 +102,7 @@ def test_a_crashing_a_hanging_and_a_diverging_trial_cost_only_themselves(tiny):
     assert images.read(SEARCH / "evolve.png").std() > 10
 
     best = max(table, key=lambda row: float(row["fitness"] or -1))
-    again = train.run(**tiny | {"epochs": 7}, hyp=SEARCH / "hyp_evolve.yaml", seed=best["trial"])
+    again = train.run(**tiny | {"epochs": 7, "set": ()}, hyp=SEARCH / "hyp_evolve.yaml", seed=best["trial"])
     assert json.loads((again / "metrics.json").read_text())["fitness"] == pytest.approx(
         float(best["fitness"]), abs=1e-5
     )

@@ -44,7 +44,7 @@ def test_a_precision_that_was_asked_for_is_kept_and_the_run_ends(tiny, monkeypat
 
 
 def test_a_hopeless_rate_is_named_and_ends_with_status_3_and_finite_weights(tiny):
-    output = command(status=3, **tiny | {"epochs": 5}, set=["lr0=1e6"])
+    output = command(status=3, **tiny | {"epochs": 5, "set": ["lr0=1e6"]})
     assert re.findall(r"rolling back .* with (.*) learning rate", output) == [
         "the same",
         "0.3 times the",
@@ -59,7 +59,7 @@ def test_a_hopeless_rate_is_named_and_ends_with_status_3_and_finite_weights(tiny
 
 
 def test_a_loss_that_explodes_while_finite_recovers_at_a_lower_rate(tiny, capsys):
-    folder = train.run(**tiny | {"epochs": 5}, optimizer="SGD", set=["lr0=1", "clip_norm=0"])
+    folder = train.run(**tiny | {"epochs": 5, "set": ["lr0=1", "clip_norm=0"]}, optimizer="SGD")
     output = capsys.readouterr().out
     assert re.search(r"the loss is \d.*suspect the learning rate", output) and "times the learning rate" in output
     assert [row["epoch"] for row in rows(folder / "results.csv")] == list("01234")

@@ -99,7 +99,7 @@ def test_outputs_without_a_ledger_are_recognised(weights, photo, trained):
             command.run(weights=weights, **options, **HERE)
             Path("out", ownership.LEDGER).unlink()
         shutil.rmtree("out")
-    shutil.copytree(trained, "out", ignore=shutil.ignore_patterns(ownership.LEDGER))
+    shutil.copytree(trained, "out", ignore=shutil.ignore_patterns(ownership.LEDGER, "report.html"))  # as release 0.1.0
     assert ownership.is_ours(files.output_folder(".", "out", True) / "weights" / "best.pt")
 
 

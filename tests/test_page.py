@@ -193,7 +193,7 @@ def test_a_run_that_is_resumed_and_stops_early_has_its_page(tiny, without_plots)
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        train.run(stop, **tiny | {"noplots": False, "epochs": 30}, patience=1, set=["lr0=1e-9"], name="run")
+        train.run(stop, **tiny | {"noplots": False, "epochs": 30, "set": ["lr0=1e-9"]}, patience=1, name="run")
     assert not Path("runs/train/run/report.html").exists()
     folder = train.run(resume="runs/train/run")
     assert f"{len(rows(folder / 'results.csv'))} epochs in" in text(read_page(folder))

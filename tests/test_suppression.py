@@ -31,13 +31,13 @@ def reference(rule, centres, scores):
         is_candidate &= torch.tensor([number in rule.classes for number in range(scores.shape[1])])
     boxes, classes = is_candidate.nonzero().unbind(1)
     scores, order = scores[boxes, classes].sort(descending=True)
-    order = order[: max(3000, 10 * rule.max_detections)]
+    order = order[: max(3000, 10 * rule.cap)]
     corners, scores, classes = to_corners(centres[boxes[order]]), scores[: len(order)], classes[order]
     groups, survives = classes * (not rule.agnostic), torch.zeros(len(order), dtype=torch.bool)
     for group in groups.unique():
         members = (groups == group).nonzero()[:, 0]
         survives[members[torchvision.ops.nms(corners[members], scores[members], rule.iou)]] = True
-    return [part[survives][: rule.max_detections].numpy() for part in (corners, scores, classes)]
+    return [part[survives][: rule.cap].numpy() for part in (corners, scores, classes)]
 
 
 def assert_same(found, expected):

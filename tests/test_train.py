@@ -1,5 +1,6 @@
 """train.py and val.py as a user meets them."""
 
+import gc
 import json
 import multiprocessing
 import os
@@ -79,7 +80,7 @@ def test_val_matches_classes_by_name(trained, capsys):
     after = val.run(weights=weights, data=root, task="speed", conf=0.001, iou=0.6)["per_class"]
     assert after["box"]["map"] == 0 and after["circle"]["map"] > 0
     assert after["circle"]["map"] == pytest.approx(before["circle"]["map"], abs=0.05)
-    assert re.search(r"does not know.*box.*\n.*lacks.*square", capsys.readouterr().out)
+    assert re.search(r"does not know.*box.*\n.*not in the dataset.*square", capsys.readouterr().out)
     (root / "data.yaml").write_text("val: images/val\nnames: [a, b, c]\n")
     with pytest.raises(InputError, match="share no name"):
         val.run(weights=weights, data=root)
@@ -92,8 +93,7 @@ def test_each_head_overfits_a_few_images(tiny, cfg):
     (root / "data.yaml").write_text("train: images/train\nval: images/train\nnames: [a, b, c]\n")
     still = [f"{key}=0" for key in ("mosaic", "scale", "translate", "fliplr", "hsv_h", "hsv_s", "hsv_v")]
     folder = train.run(
-        **tiny | {"data": root, "cfg": cfg, "batch_size": 4, "epochs": 200},
-        set=[*still, "lr0=0.02"],
+        **tiny | {"data": root, "cfg": cfg, "batch_size": 4, "epochs": 200, "set": [*still, "lr0=0.02"]},
         noval=True,
         nosave=True,
     )
@@ -107,13 +107,14 @@ def test_the_command_prints_a_line_an_epoch_and_ends_with_what_to_do_next(tiny):
     assert re.search(r"runs/train/exp/weights/best\.pt.*detect\.py", output.splitlines()[-1])
 
 
-def test_opt_yaml_repeats_a_run_and_a_run_leaves_nothing_behind(tiny):
+def test_opt_yaml_repeats_a_run_and_a_run_leaves_nothing_behind(tiny, request):
     train.run(**tiny, name="warm")  # libraries keep some threads and files from their first use
+    gc.disable()  # or a cycle that holds a run's memory would pass whenever it happens to be collected
+    request.addfinalizer(gc.enable)
     threads, children = set(threading.enumerate()), set(multiprocessing.active_children())
     files, seen = len(os.listdir("/proc/self/fd")), []
     first = train.run(
-        **tiny,
-        set=["lr0=0.007"],
+        **tiny | {"set": ["lr0=0.007"]},
         optimizer="Adam",
         seed=5,
         cos_lr=True,
@@ -194,10 +195,10 @@ def test_frozen_layers_keep_their_weights(tiny, trained):
 
 
 def test_patience_stops_a_run_that_does_not_improve(tiny, trained):
+    frozen = ["lr0=0", "norm_batches=0", "ema_decay=1", "ema_ramp=1", "fit_to_run=no", "warmup_epochs=0"]
     folder = train.run(
-        **tiny | {"cfg": "", "epochs": 20},
+        **tiny | {"cfg": "", "epochs": 20, "set": frozen},
         weights=trained / "weights" / "best.pt",
-        set=["lr0=0", "norm_batches=0", "ema_decay=1", "ema_ramp=1", "fit_to_run=no", "warmup_epochs=0"],
         patience=2,
     )
     assert len(rows(folder / "results.csv")) < 20 and "--patience" in status_of(folder)["reason"]
@@ -211,7 +212,7 @@ def test_anchors_are_refitted_when_they_fit_badly(tiny):
         .replace("24, 24, 32, 32", "400, 400, 500, 500")
     )
     fitted, kept, counted = (
-        last(train.run(**tiny | {"cfg": "far.yaml", "epochs": 1}, **options))["architecture"]["head"]["anchors"]
+        last(train.run(**tiny | {"cfg": "far.yaml", "epochs": 1} | options))["architecture"]["head"]["anchors"]
         for options in ({}, {"noautoanchor": True}, {"set": "anchors=2.7"})
     )
     assert max(fitted[1]) < 40 and kept[0] == (200, 200, 300, 300) and len(counted[0]) == 6
@@ -246,7 +247,7 @@ def test_a_trained_head_keeps_anchors_that_fit_most_boxes_unless_the_recipe_is_y
     ],
 )
 def test_the_default_recipe_follows_the_size_of_the_run(images, options, name):
-    hyp, title = load_hyp(TrainOptions(**options), images)
+    hyp, title = load_hyp(TrainOptions(**options), hyps.TrainFacts(images))
     assert title.startswith(f"hyp.{name}.yaml")
     assert (hyp == Hyp(close_mosaic=10)) == (name == "large")
 
@@ -264,8 +265,18 @@ def test_the_default_recipe_follows_the_size_of_the_run(images, options, name):
     ],
 )
 def test_the_default_augmentation_grows_with_the_epochs_and_never_changes_a_choice(options, mosaic, scale):
-    hyp, _ = load_hyp(TrainOptions(**options), 200)
+    hyp, _ = load_hyp(TrainOptions(**options), hyps.TrainFacts(200))
     assert (hyp.mosaic, hyp.scale) == (mosaic, scale)
+
+
+@pytest.mark.parametrize("side, tile, mosaic", [(0.09, 0, 0.51), (0.11, 0, 0), (0.09, 64, 0)])
+def test_boxes_that_are_small_on_the_canvas_get_mosaics_sooner(side, tile, mosaic):
+    root = write_tiny_dataset(Path("set"), train=3)
+    for file in root.glob("labels/train/*"):
+        file.write_text(f"0 0.5 0.5 {side} {side}\n")
+    split = load_dataset(str(root / "data.yaml"), ["train"]).splits["train"]
+    config = TrainOptions(epochs=10, imgsz=64, tile=tile)
+    assert load_hyp(config, hyps.TrainFacts.of(split, config.framing))[0].mosaic == mosaic
 
 
 def test_a_run_keeps_its_recipe_when_it_is_given_more_epochs(tiny, monkeypatch, capsys):

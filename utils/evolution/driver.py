@@ -23,7 +23,7 @@ from boxwright.utils.run import resume
 from boxwright.utils.run.batch_size import usual_batch_size
 from boxwright.utils.run.dataset import open_dataset
 from boxwright.utils.run.feed import cache_images
-from boxwright.utils.run.hyps import load_hyp
+from boxwright.utils.run.hyps import TrainFacts, load_hyp
 from boxwright.utils.system import console, files, ownership, processes
 from boxwright.utils.system.dist import World
 from boxwright.utils.training.network import Execution
@@ -61,7 +61,7 @@ def search(given: dict[str, Any], world: World, stop: processes.Stop, train: Tra
     # A trial has one device. What it would refuse is refused now, before any has started.
     Execution(devices[:1], World(), varying_shapes=config.varying_shapes).choose_graphs(config.graphs)
     dataset = _open_dataset(config, world)
-    hyp = saved_hyp or world.decide(lambda: load_hyp(config, sample_count(dataset.splits["train"], config.framing))[0])
+    hyp = saved_hyp or world.decide(lambda: load_hyp(config, TrainFacts.of(dataset.splits["train"], config.framing))[0])
     model = summarise(config, hyp, dataset)
     trial_config = _fill_caches(dataclasses.replace(config, imgsz=model.framing.imgsz), dataset, world)
 

@@ -2,8 +2,14 @@
 
 import math
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from boxwright.utils.boxes import areas
+from boxwright.utils.data.samples.sampler import sample_count
+from boxwright.utils.data.split import Split
+from boxwright.utils.framing import Framing
 from boxwright.utils.options.fields import parse
 from boxwright.utils.options.hyp import YOLOV5_BASE, Hyp, parse_settings, read_hyp
 from boxwright.utils.options.peer_files import PeerFile, as_hyp_file
@@ -18,7 +24,27 @@ LARGE_RECIPE = "hyp.large.yaml"
 # each key grows from its first value to its second, which is that of the published recipe.
 FEW_EPOCHS, MANY_EPOCHS = 10, 150
 GROWING = {"mosaic": (0.0, 1.0), "scale": (0.2, 0.5)}
+# A mosaic seldom cuts a small box, so it costs less, and pays in shorter runs.
+SMALL_BOXES = 0.1  # the median side, as a share of the canvas's
+SMALL_BOXES_FACTOR = 4
+_SAMPLED_BOXES = 20_000
 SUITABLE_RATES = {"SGD": 0.01, "Adam": 0.001, "AdamW": 0.002, "Muon": 0.003}
+
+
+class TrainFacts(NamedTuple):
+    """What the default recipe depends on, of the training set."""
+
+    image_count: int = 0  # the samples of an epoch
+    has_small_boxes: bool = False
+
+    @classmethod
+    def of(cls, split: Split, framing: Framing) -> "TrainFacts":
+        boxes, image_sizes = split.sample_boxes(_SAMPLED_BOXES)
+        sides = np.sqrt(areas(boxes)) * framing.scales(image_sizes)[:, 0] / framing.long_side
+        return cls(sample_count(split, framing), len(sides) > 0 and bool(np.median(sides) < SMALL_BOXES))
+
+
+_UNKNOWN = TrainFacts()
 
 
 def default_recipe(config: TrainOptions, image_count: int) -> tuple[str, str]:
@@ -42,9 +68,9 @@ def augmentation_for(epochs: int) -> dict[str, float]:
     return {key: round(least + share * (most - least), 2) for key, (least, most) in GROWING.items()}
 
 
-def load_hyp(config: TrainOptions, image_count: int = 0) -> tuple[Hyp, str]:
+def load_hyp(config: TrainOptions, facts: TrainFacts = _UNKNOWN) -> tuple[Hyp, str]:
     """The hyperparameters of a run and the name of their recipe: base < file < --set < flags."""
-    name, inherited, own = _read_recipe(config, image_count)
+    name, inherited, own = _read_recipe(config, facts)
     flags: dict[str, Any] = {"optimizer": config.optimizer, "label_smoothing": config.label_smoothing}
     given = own | parse_settings(config.set) | {key: value for key, value in flags.items() if value is not None}
     if given.get("optimizer", Hyp(**inherited).optimizer) != Hyp(**inherited).optimizer:
@@ -53,10 +79,10 @@ def load_hyp(config: TrainOptions, image_count: int = 0) -> tuple[Hyp, str]:
     return Hyp(**inherited | given), name
 
 
-def _read_recipe(config: TrainOptions, image_count: int) -> tuple[str, dict[str, Any], dict[str, Any]]:
+def _read_recipe(config: TrainOptions, facts: TrainFacts) -> tuple[str, dict[str, Any], dict[str, Any]]:
     """The name of the recipe of --hyp, the values that come from packaged files, and the user's own."""
     if config.hyp == "":
-        name, inherited = _read_default(config, image_count)
+        name, inherited = _read_default(config, facts)
         return name, inherited, {}
     if isinstance(config.hyp, dict):
         name, path, content = "from the options file", Path(config.options), dict(config.hyp)
@@ -64,7 +90,7 @@ def _read_recipe(config: TrainOptions, image_count: int) -> tuple[str, dict[str,
         name, path = config.hyp, files.find(config.hyp, "hyps")
         content = text.read_yaml(path)
     if peer_file := as_hyp_file(content, path, TrainOptions):
-        return _read_peer_file(peer_file, config, image_count)
+        return _read_peer_file(peer_file, config, facts)
     _check_search(content.pop("found_with", None), config, name)
     inherited, own = read_hyp(content, path)
     if path.resolve().parent == files.PACKAGE / "hyps":
@@ -74,28 +100,32 @@ def _read_recipe(config: TrainOptions, image_count: int) -> tuple[str, dict[str,
     return name, inherited, own
 
 
-def _read_default(config: TrainOptions, image_count: int) -> tuple[str, dict[str, Any]]:
+def _read_default(config: TrainOptions, facts: TrainFacts) -> tuple[str, dict[str, Any]]:
     """The name and the values of the recipe that suits the run."""
-    file, purpose = default_recipe(config, image_count)
+    file, purpose = default_recipe(config, facts.image_count)
     path = files.PACKAGE / "hyps" / file
     inherited, own = read_hyp(text.read_yaml(path), path)
     name = f"{file}, the default for {purpose}"
     if file == LARGE_RECIPE or not config.epochs:
         return name, inherited | own
-    name += f"; its mosaics and zoom grow with --epochs, from {FEW_EPOCHS} to {MANY_EPOCHS}"
-    return name, inherited | own | augmentation_for(config.epochs)
+    name += f"\n  Its mosaics and zoom grow with the epochs, from {FEW_EPOCHS} to {MANY_EPOCHS}."
+    epochs = config.epochs
+    if facts.has_small_boxes:
+        name += f" The boxes are small, so each epoch counts as {SMALL_BOXES_FACTOR}."
+        epochs *= SMALL_BOXES_FACTOR
+    return name, inherited | own | augmentation_for(epochs)
 
 
 def _read_peer_file(
-    file: PeerFile, config: TrainOptions, image_count: int
+    file: PeerFile, config: TrainOptions, facts: TrainFacts
 ) -> tuple[str, dict[str, Any], dict[str, Any]]:
     """YOLOv5's opt.yaml has a whole hyp file inside. Ultralytics' values go over the recipe that suits the run."""
     own, notes = file.hyp_values(TrainOptions)
     tell(notes)
     if file.is_yolov5:
         return f"{config.hyp} (over {YOLOV5_BASE})", {}, own
-    default_name, inherited = _read_default(config, image_count)
-    return f"{config.hyp} (over {default_name})", inherited, own
+    default_name, inherited = _read_default(config, facts)
+    return f"{config.hyp}, over {default_name}", inherited, own
 
 
 def _check_search(found_with: object, config: TrainOptions, name: str) -> None:
