@@ -1,55 +1,82 @@
-"""What each part of the default recipes adds: short runs at 160 px, one change at a time, one run a core."""
+"""What each part of the default recipes adds: one change at a time, on four datasets, in short and long runs.
+
+Each run has one core. Every result is kept in a file, so the same command goes on after an interruption.
+"""
 
 import argparse
+import json
 import multiprocessing
 import os
 import time
+from pathlib import Path
 
 import common
 from helpers import rows
 
 from boxwright import train
-from boxwright.utils.system import console, hardware
+from boxwright.utils.system import console, files, hardware
 
-TUNED = {"weights": common.SHARED / "weights" / "yolov5n.pt"}
-COLUMNS = {
-    "BCCD": {"data": "bccd", "epochs": 4},
-    "Aquarium": {"data": "aquarium", "epochs": 8},
-    "BCCD, fine-tuned": {"data": "bccd", "epochs": 4, **TUNED},
-    "Aquarium, fine-tuned": {"data": "aquarium", "epochs": 4, **TUNED},
+FINE_TUNING = {"weights": common.SHARED / "weights" / "yolov5n.pt"}
+SCRATCH = {"cfg": "yolo26n.yaml"}
+RUNS = {
+    "short-fine-tuning": FINE_TUNING | {"epochs": 10, "imgsz": 160},
+    "long-fine-tuning": FINE_TUNING | {"epochs": 60, "imgsz": 96},
+    "short-scratch": SCRATCH | {"epochs": 10, "imgsz": 160},
+    "long-scratch": SCRATCH | {"epochs": 60, "imgsz": 96},
 }
+ENLARGED = {"thermal": 64}  # px: its boxes would be too small to find
 CHANGES = {
-    "the defaults": {},
-    "`--seed 1`": {"seed": 1},
-    "`--optimizer AdamW`": {"optimizer": "AdamW"},
-    "`--hyp hyp.scratch-low.yaml`": {"hyp": "hyp.scratch-low.yaml"},
-    "`--batch 32`": {"batch_size": 32},
-    "`--nan-to-zero`": {"nan_to_zero": True},
+    "defaults": {},
+    "seed": {"seed": 1},
+    "light": {"set": ["mosaic=0", "scale=0.2"]},
+    "medium": {"set": ["mosaic=0.5", "scale=0.3"]},
+    "full": {"set": ["mosaic=1", "scale=0.5"]},
+    "adamw": {"optimizer": "AdamW"},
+    "batch-32": {"batch_size": 32},
+    "no-averaging": {"set": ["ema_decay=0"]},
+    "running-statistics": {"set": ["norm_batches=0"]},
 }
-for setting in ("clip_norm=0", "clip_norm=100", "lr0=0.003", "mosaic=0 scale=0.2", "ema_decay=0", "norm_batches=0"):
-    CHANGES[f"`{setting}`"] = {"set": setting.split()}
 
 
-def run(job):
+def measure(job):
     """mAP50-95 on val after the last epoch, and the run's CPU seconds."""
-    options = job | {"data": common.SHARED / "data" / job["data"], "imgsz": 160, "device": "cpu"}
+    kind, change, dataset = job
+    options = RUNS[kind] | CHANGES[change] | {"data": common.SHARED / "data" / dataset, "device": "cpu", "workers": 0}
+    options["imgsz"] += ENLARGED.get(dataset, 0)
     started = time.process_time()
     with console.muted():
         row = rows(train.run(**options, noval=True, nosave=True, noplots=True) / "results.csv")[-1]
-    return float(row["metrics/mAP_0.5:0.95"]), time.process_time() - started
+    return " ".join(job), {"map": float(row["metrics/mAP_0.5:0.95"]), "seconds": time.process_time() - started}
 
 
-def table_rows(changes, results):
-    usual = None
-    for change in changes:
-        scores, seconds = zip(*(next(results) for _ in COLUMNS), strict=True)
-        usual = usual or sum(seconds)
-        yield [change, *(f"{score:.3f}" for score in scores), f"{sum(seconds) / usual:.2f}"]
+def table_rows(results, kind, datasets):
+    for change in CHANGES:
+        scores = [results.get(f"{kind} {change} {dataset}", {}).get("map") for dataset in datasets]
+        if any(score is not None for score in scores):
+            yield [change, *("" if score is None else f"{score:.3f}" for score in scores)]
+
+
+def parse_options():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--results", type=lambda path: Path(path).absolute(), default="runs/ablation.json")
+    parser.add_argument("--runs", nargs="+", choices=RUNS, default=list(RUNS))
+    parser.add_argument("--changes", nargs="+", choices=CHANGES, default=list(CHANGES))
+    parser.add_argument("--datasets", nargs="+", default=common.DATASETS, help="folders of ../shared/data")
+    parser.add_argument("--cores", type=int, default=hardware.cpu_count())
+    return parser.parse_args()
 
 
 if __name__ == "__main__":
-    argparse.ArgumentParser(description=__doc__).parse_args()
+    options = parse_options()
+    options.results.parent.mkdir(parents=True, exist_ok=True)
+    results = json.loads(options.results.read_text()) if options.results.exists() else {}
+    jobs = [(kind, change, data) for kind in options.runs for change in options.changes for data in options.datasets]
     os.environ["OMP_NUM_THREADS"] = "1"
-    jobs = [column | change for change in CHANGES.values() for column in COLUMNS.values()]
-    with common.scratch(), multiprocessing.get_context("spawn").Pool(hardware.cpu_count()) as pool:
-        common.show(["Change", *COLUMNS, "CPU time"], table_rows(CHANGES, pool.imap(run, jobs)))
+    with common.scratch(), multiprocessing.get_context("spawn").Pool(options.cores) as pool:
+        for key, result in pool.imap_unordered(measure, [job for job in jobs if " ".join(job) not in results]):
+            results[key] = result
+            files.write_json(options.results, results)
+            print(f"{key}: {result['map']:.3f} in {result['seconds']:.0f} s", flush=True)
+    for kind in options.runs:
+        print()
+        common.show([kind, *options.datasets], table_rows(results, kind, options.datasets))

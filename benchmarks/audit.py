@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 from cleanlab.internal.constants import ALPHA, HIGH_PROBABILITY_THRESHOLD, LOW_PROBABILITY_THRESHOLD
 from cleanlab.object_detection import rank
-from common import SHARED, show
+from common import FIXED_AUGMENTATION, SHARED, show
 from planted import plant
 
 from boxwright import models, train, val
@@ -24,7 +24,7 @@ from boxwright.utils.boxes import pairwise_iou
 from boxwright.utils.data.dataset import load_dataset
 from boxwright.utils.report.tables import read_csv
 
-TRAINING = {"imgsz": 320, "epochs": 10, "noplots": True, "val_period": 100, "workers": 0}
+TRAINING = {"imgsz": 320, "epochs": 10, "noplots": True, "val_period": 100, "workers": 0, "set": FIXED_AUGMENTATION}
 LOWEST_CONFIDENCE = 0.1  # of the detections that the other methods are given
 
 

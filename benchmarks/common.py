@@ -14,6 +14,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 SHARED = ROOT.parent / "shared"
 DATASETS = ["bccd", "aquarium", "thermal", "particles"]  # of SHARED, each of another kind
+# For figures that are not about the recipe: the default's augmentation would change with the epochs and the boxes.
+FIXED_AUGMENTATION = ["mosaic=0.5", "scale=0.3"]
 sys.path[:0] = [str(ROOT), str(ROOT / "tests")]
 # Containers often set this. A checkout would then be compiled at every start, and an installed package never.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)

@@ -16,7 +16,14 @@ from boxwright.utils.system import console, hardware
 from boxwright.utils.training import guard, norms
 from boxwright.utils.training.state import TrainingState
 
-OPTIONS = {"data": common.SHARED / "data" / "bccd", "imgsz": 320, "batch": 32, "noplots": True, "device": "cpu"}
+OPTIONS = {
+    "data": common.SHARED / "data" / "bccd",
+    "imgsz": 320,
+    "batch": 32,
+    "noplots": True,
+    "device": "cpu",
+    "set": common.FIXED_AUGMENTATION,
+}
 SETUPS = [(1, 1), (2, 1), (1, 2)]  # ranks, and runs side by side: two unrelated runs show what the machine allows
 TURNS = 2  # the setups alternate, since a shared machine changes speed from minute to minute
 CPU = torch.device("cpu")

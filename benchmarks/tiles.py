@@ -77,6 +77,7 @@ def trained(arguments, framing, epochs, seed=0):
                 tile=framing.tile,
                 epochs=epochs,
                 seed=seed,
+                set=common.FIXED_AUGMENTATION,
                 workers=0,
                 noval=True,
                 noplots=True,
