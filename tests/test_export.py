@@ -82,6 +82,7 @@ def test_the_graph_chooses_what_detect_does(selection, suppression, runtime):
         select = selecting(selection, class_count, runtime)
         for box_count, ceilings in [(200, [1, 0.05, 0.3]), (3, [1]), (50, [0.05, 0.05])]:
             boxes = random.uniform(20, 80, (len(ceilings), box_count, 4))
+            boxes[:, ::3, 2] *= -1  # crossed sides
             scores = random.random((len(ceilings), box_count, class_count)) * np.reshape(ceilings, (-1, 1, 1))
             predictions = np.concatenate([boxes, scores], 2).astype(np.float32)
             output = select(predictions.transpose(0, 2, 1).copy())

@@ -83,6 +83,11 @@ def test_many_unused_classes_change_nothing_and_are_not_ranked(highest, monkeypa
     assert max(widths) <= 50 * 3
 
 
+def test_a_box_whose_sides_are_crossed_is_the_box_between_them():
+    (found,) = Suppression().apply(torch.tensor([[[20.0, 30, -10, 4]]]), torch.ones(1, 1, 1))
+    assert found.corners.tolist() == [[15, 28, 25, 32]]
+
+
 def test_a_chain_in_which_each_box_decides_the_next_costs_no_more_reads():
     centres = torch.tensor([[[2.0 * number, 0, 10, 10] for number in range(2000)]])
     scores = torch.linspace(1, 0.5, 2000).view(1, -1, 1)

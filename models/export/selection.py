@@ -22,7 +22,8 @@ selection (float[batch, values, boxes] decoded) => (float[batch, {most}, 6] {out
 {{
     exact = Cast <to = 1> (decoded)
     centres = Slice (exact, zero, two, one)
-    sizes = Slice (exact, two, four, one)
+    signed_sizes = Slice (exact, two, four, one)
+    sizes = Abs (signed_sizes)
     scores = Slice (exact, four, last, one)                   # B x C x N
     half_sizes = Mul (sizes, half)
     low = Sub (centres, half_sizes)

@@ -110,7 +110,9 @@ class Suppression:
 
         choose = self._every_class if self.multi_label else self._best_class
         best, places, classes = choose(best, scores[images, boxes], most)
-        corners = to_corners(centres[images, boxes.gather(1, places)])
+        middles, sizes = centres[images, boxes.gather(1, places)].chunk(2, -1)
+        # A head that predicts distances directly, as YOLO26's does, can cross a box's sides while it knows little.
+        corners = to_corners(torch.cat([middles, sizes.abs()], -1))
         return torch.cat([corners, best[..., None], classes[..., None]], 2)
 
     def _every_class(self, best: Tensor, scores: Tensor, most: int) -> _Choice:
