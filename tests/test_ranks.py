@@ -242,3 +242,17 @@ def test_ranks_can_train_twice_in_one_script(tiny, on_two):
     )
     on_ranks(2, script)
     assert_same_run("runs/train/exp2", on_two)
+
+
+def test_views_of_one_vector_reach_other_ranks_as_one_vector():
+    """As in a checkpoint, which would otherwise take gigabytes to send."""
+    script = Path("views.py").absolute()
+    script.write_text(
+        f"import sys, torch\nsys.path.insert(0, {str(ROOT)!r})\nfrom boxwright.utils.system import dist\n"
+        "with dist.join() as world:\n"
+        "    torch.save(world.decide(lambda: torch.arange(6).split(2)), f'views{world.rank}.pt')\n"
+    )
+    on_ranks(2, script)
+    views = torch.load("views1.pt")
+    assert torch.cat(views).tolist() == list(range(6))
+    assert len({view.untyped_storage().data_ptr() for view in views}) == 1

@@ -5,6 +5,7 @@ the dataset. Gradients travel over `World.group`, which is NCCL where every rank
 """
 
 import functools
+import io
 import os
 import random
 import socket
@@ -154,11 +155,16 @@ class World:
 
     def decide(self, function: Callable[[], T]) -> T:
         """Call a function on rank 0, and give every rank its result."""
-        result = [function() if self.is_main else None]
-        if self.size > 1:
-            self.collectives += 1
-            distributed.broadcast_object_list(result)
-        return cast(T, result[0])
+        if self.size == 1:
+            return function()
+        result = function() if self.is_main else None
+        # A checkpoint has hundreds of views of a few vectors. A plain pickle would hold a whole vector for each view.
+        packed = io.BytesIO()
+        torch.save(result, packed)
+        message = [packed.getvalue()]
+        self.collectives += 1
+        distributed.broadcast_object_list(message)
+        return cast(T, result if self.is_main else torch.load(io.BytesIO(message[0]), weights_only=False))
 
     def in_turn(self, function: Callable[[], T]) -> T:
         """Call a function that fills a cache: on rank 0, then on each other node's first rank, then on the rest."""
