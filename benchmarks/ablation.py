@@ -31,8 +31,11 @@ CHANGES = {
     "light": {"set": ["mosaic=0", "scale=0.2"]},
     "medium": {"set": ["mosaic=0.5", "scale=0.3"]},
     "full": {"set": ["mosaic=1", "scale=0.5"]},
+    "rate-0.001": {"set": ["lr0=0.001"]},
+    "rate-0.004": {"set": ["lr0=0.004"]},
+    "level-means": {"set": ["pooled_loss=false"]},
     "adamw": {"optimizer": "AdamW"},
-    "batch-32": {"batch_size": 32},
+    "batch-16": {"batch_size": 16},
     "no-averaging": {"set": ["ema_decay=0"]},
     "running-statistics": {"set": ["norm_batches=0"]},
 }
@@ -45,7 +48,8 @@ def measure(job):
     options["imgsz"] += ENLARGED.get(dataset, 0)
     started = time.process_time()
     with console.muted():
-        row = rows(train.run(**options, noval=True, nosave=True, noplots=True) / "results.csv")[-1]
+        folder = train.run(**options, name="-".join(job), noval=True, nosave=True, noplots=True)
+    row = rows(folder / "results.csv")[-1]
     return " ".join(job), {"map": float(row["metrics/mAP_0.5:0.95"]), "seconds": time.process_time() - started}
 
 

@@ -75,9 +75,9 @@ def table_row(start, config, results):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--starts", nargs="+", choices=STARTS, default=list(STARTS))
-    parser.add_argument("--set", nargs="+", default=common.FIXED_AUGMENTATION, metavar="KEY=VALUE")
+    parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="changes to the default recipe")
     parser.add_argument("--data", nargs="+", choices=TRAINING_IMAGES, default=list(TRAINING_IMAGES))
-    parser.add_argument("--seconds", type=int, default=30, help="of training, which the epochs are chosen to fill")
+    parser.add_argument("--seconds", type=int, default=60, help="of training, which the epochs are chosen to fill")
     parser.add_argument("--img", type=int, default=160)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--results", type=Path, default=Path("starts.jsonl"))

@@ -53,7 +53,7 @@ def prepare(start: Start, hyp: Hyp, dataset: Dataset) -> Detector:
             if fitted != model.spec.head:
                 model = Detector(spec.with_head(fitted), dataset.names, plugin=start.plugin)
     model.framing = framing
-    notice_unused(hyp, model.head.hyp_group)
+    notice_unused(hyp, model.head.hyp_group, has_backbone=model.backbone is not None)
     transferred = transfer(source, state, model) if source else set()
     inherits_backbone = source is not None and source.spec.backbone == spec.backbone
     if start.backbone and (start.backbone_weights or not inherits_backbone):

@@ -160,8 +160,23 @@ def test_freezing_the_new_layers_behind_a_backbone_is_told_of(options, capsys):
     assert "at their random weights: 4, 6, 8, 9. --freeze 1 freezes the whole" in "".join(capsys.readouterr())
 
 
+def test_a_pretrained_backbone_learns_at_a_share_of_the_rate(options, tiny, capsys):
+    published = timm.models.load_state_dict("own.safetensors")["conv_stem.weight"]
+    one_step = options | {"epochs": 1, "batch_size": 12}
+    usual, full = (last(train.run(**one_step | {"set": given}))["model"] for given in ([], ["backbone_lr=1"]))
+    torch.testing.assert_close(usual[STEM] - published, 0.15 * (full[STEM] - published), rtol=0, atol=1e-6)
+    assert not torch.equal(usual[STEM], published)
+    head = [key for key in usual if key.startswith("head.") and "running" not in key]
+    torch.testing.assert_close([usual[key] for key in head], [full[key] for key in head])
+    assert "it learns at 15% of the new layers' rate" in capsys.readouterr().out
+
+    train.run(**tiny | {"set": "backbone_lr=0.5"}, check=True)
+    assert "backbone_lr has no effect" in capsys.readouterr().out
+
+
 def test_random_weights_count_as_from_scratch(options, capsys):
-    train.run(**options | {"backbone_weights": "none", "epochs": 1})
+    folder = train.run(**options | {"backbone_weights": "none", "epochs": 1})
+    assert last(folder)["training"]["hyp"]["backbone_lr"] == 1
     said = capsys.readouterr().out
     assert "random weights" in said and "would do better" in said
 

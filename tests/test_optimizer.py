@@ -51,6 +51,21 @@ def test_it_is_torchs_through_a_warm_up_and_only_kernels_decay(name):
     torch.testing.assert_close(dict(model.named_parameters()), twin, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.parametrize("name", ["SGD", "AdamW", "Muon"])
+def test_a_share_of_the_rate_acts_as_that_rate_on_its_own_parameters(name):
+    models = mixed, slow, fast = [small_model() for _ in range(3)]
+    shares = dict.fromkeys(mixed[:2].parameters(), 0.25)
+    optimizers = [Optimizer(model, name, 0.1, [], rate_shares=shares) for model in models]
+    for _ in range(3):
+        randomise_gradients(optimizers[0])
+        for first, *others in zip(*(model.parameters() for model in models), strict=True):
+            for other in others:
+                other.grad.copy_(first.grad)
+        for optimizer, rate in zip(optimizers, (0.04, 0.01, 0.04), strict=True):
+            step(optimizer, rate, rate)
+    torch.testing.assert_close(list(mixed.parameters()), [*slow[:2].parameters(), *fast[2:].parameters()])
+
+
 def test_muon_is_close_to_torchs_on_kernels_and_linear_layers():
     torch.manual_seed(0)
     convolutions = (

@@ -13,6 +13,7 @@ from boxwright.models.heads.anchor import match_anchors
 from boxwright.models.weights import read_weights
 from boxwright.utils import boxes
 from boxwright.utils.options.hyp import Hyp
+from boxwright.utils.training.loss import loss_of
 
 
 @pytest.fixture
@@ -59,6 +60,21 @@ def test_yolov5(reference):
     assert unit_terms(model, images, targets) == pytest.approx(
         {name: float(expected[f"{name}_loss"]) for name in ("box", "obj", "cls")}, abs=1e-5
     )
+
+
+def test_the_pooled_loss_counts_every_match_and_every_cell_alike(reference):
+    model, images, targets, expected = reference("yolov5n.pt")
+    by_level, pooled = (model.build_loss(Hyp(pooled_loss=choice)) for choice in (False, True))
+    outputs, matches = model(images), int(expected["positives"].sum())
+    level_sums = loss_of(by_level, outputs, np.asarray(targets, np.float32), (160, 128)).sums.sum(1)
+    terms = loss_terms(pooled, outputs, targets, (160, 128))
+    torch.testing.assert_close(terms[[0, 2]], 3 * level_sums[[0, 2]] / matches)
+
+    # At a logit of 0 the cross-entropy is ln 2, whatever the target.
+    undecided = [torch.zeros_like(output) for output in outputs]
+    all_cells = 0.03 * np.log(2) * expected["decoded"][..., 4].size
+    assert loss_terms(pooled, undecided, targets, (160, 128))[1] == pytest.approx(all_cells / (matches + 2), rel=1e-5)
+    assert loss_terms(pooled, undecided, [], (160, 128)).tolist() == pytest.approx([0, all_cells / 2, 0], rel=1e-5)
 
 
 @pytest.mark.parametrize("name", ["yolov8-narrow-bccd.pt", "yolo11-narrow-bccd.pt"])

@@ -250,6 +250,7 @@ def test_the_default_recipe_follows_the_size_of_the_run(images, options, name):
     hyp, title = load_hyp(TrainOptions(**options), hyps.TrainFacts(images))
     assert title.startswith(f"hyp.{name}.yaml")
     assert (hyp == Hyp(close_mosaic=10)) == (name == "large")
+    assert hyp.pooled_loss == (name != "large" and "hyp" not in options)
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,7 @@ MAX_ANCHORS = 32  # on a level
 _MAX_ANCHOR_SIDE = 1e5
 _MAX_EXPONENT = 8
 _FOCAL_ALPHA = 0.25
+_POOLED_OBJECTNESS = 0.03  # at the usual gains, a cell's objectness then counts a fifth as much as a match's box
 
 
 @dataclass(frozen=True)
@@ -187,27 +188,42 @@ def match_anchors(
 
 
 class AnchorLoss:
-    """YOLOv5's loss. Each term is a mean on each level."""
+    """YOLOv5's loss, in which each term is a mean on each level. With `pooled_loss` it is one sum over the matches.
+
+    A level's mean gives its few matches as much weight as another's many, which makes small batches noisy. And a mean
+    over cells leaves objectness almost no weight where objects are few. Pooling mends both.
+    """
 
     def __init__(self, head: AnchorHead, hyp: Hyp, image_size: int) -> None:
         self.head, self.hyp = head, hyp
         self.progress = 0.0
-        by_levels = 3 / len(head.strides)
+        levels = len(head.strides)
+        if hyp.pooled_loss:
+            by_levels, objectness_gain = 3.0, hyp.obj * _POOLED_OBJECTNESS
+            self.objectness_weights = [1.0] * levels
+        else:
+            by_levels = 3 / levels
+            objectness_gain = hyp.obj * by_levels * (image_size / 640) ** 2
+            finest_first = (4.0, 1.0, 0.4) if levels == 3 else (4.0, 1.0, 0.25, 0.06, 0.02)
+            self.objectness_weights = [finest_first[sorted(head.strides).index(stride)] for stride in head.strides]
         self.weights = {
             "box": hyp.box * by_levels,
-            "obj": hyp.obj * by_levels * (image_size / 640) ** 2,
+            "obj": objectness_gain,
             "cls": hyp.cls * by_levels * head.class_count / 80,
         }
-        finest_first = (4.0, 1.0, 0.4) if len(head.strides) == 3 else (4.0, 1.0, 0.25, 0.06, 0.02)
-        self.objectness_weights = [finest_first[sorted(head.strides).index(stride)] for stride in head.strides]
 
     def plan(self, targets: Array, size: Size, device: torch.device) -> list[Tensor]:
         return [torch.from_numpy(pad_targets(targets, device))]
 
     def __call__(self, outputs: Sequence[Tensor], targets: Sequence[Tensor]) -> LossSums:
         levels = [self._level(level, output, targets[0]) for level, output in enumerate(outputs)]
-        sums, normalisers = zip(*levels, strict=True)
-        return LossSums(torch.stack(sums, 1), torch.stack(normalisers, 1))
+        sums, normalisers = (torch.stack(parts, 1) for parts in zip(*levels, strict=True))
+        if not self.hyp.pooled_loss:
+            return LossSums(sums, normalisers)
+        # Each image counts as one more match in objectness, or a batch of backgrounds would outweigh many others.
+        matches = normalisers[0].sum()
+        pooled = torch.stack([matches, matches + len(outputs[0]), matches])
+        return LossSums(sums.sum(1, keepdim=True), pooled[:, None])
 
     def _level(self, level: int, output: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """The (3,) sums of one level's terms, and the (3,) counts that make them means."""

@@ -25,6 +25,7 @@ class Hyp:
     optimizer: Optimizer = option("SGD", "SGD is Nesterov's; Muon trains the hidden kernels, and AdamW the rest")
     lr0: float = option(0.01, "learning rate after warm-up", low=0)
     lrf: float = option(0.01, "last learning rate, as a share of lr0", low=0)
+    backbone_lr: float = option(1.0, "learning rate of a timm backbone, as a share of the other layers'", **_SHARE)
     momentum: float = option(0.937, "momentum, or Adam's first beta", **_BETA)
     weight_decay: float = option(0.0005, "on kernels only, at the nominal batch", low=0)
     muon_rows: int = option(
@@ -45,6 +46,9 @@ class Hyp:
         False, "shrink warm-up, mosaic closing and averaging with a short run, and choose the batch"
     )
     label_smoothing: float = option(0.0, "class targets move this far towards one half", **_SHARE)
+    pooled_loss: bool = option(
+        False, "the anchor head divides its losses by the matches of all levels, as the other heads always do"
+    )
 
     box: float = option(0.05, "gain of the box loss", "anchor", low=0)
     cls: float = option(0.5, "gain of the class loss", "anchor", low=0)
@@ -91,7 +95,7 @@ def parse_settings(settings: tuple[str, ...]) -> dict[str, Any]:
     return parse(Hyp, dict(setting.split("=", 1) for setting in settings), "--set")
 
 
-def notice_unused(hyp: Hyp, head: str) -> None:
+def notice_unused(hyp: Hyp, head: str, has_backbone: bool) -> None:
     """Say which of the values that were chosen cannot act on a model with this head."""
     unused = [
         name
@@ -100,6 +104,8 @@ def notice_unused(hyp: Hyp, head: str) -> None:
     ]
     if unused:
         console.notice(f"{', '.join(unused)}: no effect, since this model has an {head.replace('_', '-')} head.")
+    if hyp.backbone_lr != 1 and not has_backbone:
+        console.notice("backbone_lr has no effect: it is for the model of --backbone.")
     if hyp.copy_paste:
         console.notice("copy_paste has no effect: it needs polygons, and only their boxes are kept.")
 

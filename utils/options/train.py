@@ -218,7 +218,11 @@ class TrainOptions:
     @property
     def is_pretrained(self) -> bool:
         """Whether any layer starts from trained weights."""
-        return bool(self.weights or (self.backbone and self.backbone_weights != RANDOM_BACKBONE))
+        return bool(self.weights) or self.has_pretrained_backbone
+
+    @property
+    def has_pretrained_backbone(self) -> bool:
+        return bool(self.backbone) and self.backbone_weights != RANDOM_BACKBONE
 
     @property
     def varying_shapes(self) -> bool:

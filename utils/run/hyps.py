@@ -27,6 +27,7 @@ GROWING = {"mosaic": (0.0, 1.0), "scale": (0.2, 0.5)}
 # A mosaic seldom cuts a small box, so it costs less, and pays in shorter runs.
 SMALL_BOXES = 0.1  # the median side, as a share of the canvas's
 SMALL_BOXES_FACTOR = 4
+BACKBONE_RATE = 0.15  # the rate that new layers need would wipe out what it knows
 _SAMPLED_BOXES = 20_000
 SUITABLE_RATES = {"SGD": 0.01, "Adam": 0.001, "AdamW": 0.002, "Muon": 0.003}
 
@@ -106,14 +107,20 @@ def _read_default(config: TrainOptions, facts: TrainFacts) -> tuple[str, dict[st
     path = files.PACKAGE / "hyps" / file
     inherited, own = read_hyp(text.read_yaml(path), path)
     name = f"{file}, the default for {purpose}"
+    values = inherited | own
     if file == LARGE_RECIPE or not config.epochs:
-        return name, inherited | own
+        return name, values
+    # What follows is in no file, so that stored recipes that build on one keep their meaning.
+    values["pooled_loss"] = True
+    if config.has_pretrained_backbone:
+        name += f"\n  The backbone is pretrained, so it learns at {BACKBONE_RATE:.0%} of the new layers' rate."
+        values["backbone_lr"] = BACKBONE_RATE
     name += f"\n  Its mosaics and zoom grow with the epochs, from {FEW_EPOCHS} to {MANY_EPOCHS}."
     epochs = config.epochs
     if facts.has_small_boxes:
         name += f" The boxes are small, so each epoch counts as {SMALL_BOXES_FACTOR}."
         epochs *= SMALL_BOXES_FACTOR
-    return name, inherited | own | augmentation_for(epochs)
+    return name, values | augmentation_for(epochs)
 
 
 def _read_peer_file(

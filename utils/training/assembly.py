@@ -21,10 +21,12 @@ def build_step(
     world = execution.world
     if world.size > 1:  # a node may have another file under the name of --weights
         model.load_state_dict(world.decide(lambda: checkpoint.host_copy(model.state_dict())))
-    outer_kernels = model.outer_kernels()  # type: ignore[operator]
-    optimizer = Optimizer(model, recipe.hyp.optimizer, recipe.weight_decay, outer_kernels, recipe.hyp.muon_rows)
+    hyp, outer_kernels = recipe.hyp, model.outer_kernels()  # type: ignore[operator]
+    backbone = model.backbone
+    rate_shares = dict.fromkeys(backbone.parameters(), hyp.backbone_lr) if isinstance(backbone, nn.Module) else None
+    optimizer = Optimizer(model, hyp.optimizer, recipe.weight_decay, outer_kernels, hyp.muon_rows, rate_shares)
     state = TrainingState(model, Ema(model, optimizer), optimizer, Scaler(precision))
     network = build_network(model, loss, execution, replayed=choice.enabled)
     graphs = Graphs(execution.devices[0], world, choice.enabled, choice.required)
     is_optimised = execution.compile or choice.enabled
-    return state, Step(network, optimizer, state.ema, state.scaler, graphs, recipe.hyp.clip_norm, is_optimised)
+    return state, Step(network, optimizer, state.ema, state.scaler, graphs, hyp.clip_norm, is_optimised)

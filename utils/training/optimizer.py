@@ -4,7 +4,7 @@ torch's fused optimizers take the momentum as a Python number, which a graph wou
 Here every scheduled value is a tensor, and an update is a few operators however many layers there are.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -17,8 +17,15 @@ Role = Literal["biases", "kernels", "norms", "hidden"]  # only kernels decay; Mu
 _BETA2, _EPSILON = 0.999, 1e-8  # Adam's
 
 
+class _Kind(NamedTuple):
+    """Parameters of one kind are updated alike."""
+
+    role: Role
+    rate_share: float
+
+
 class _Group(NamedTuple):
-    """The part of each of the optimizer's vectors that belongs to one role."""
+    """The part of each of the optimizer's vectors that belongs to one kind."""
 
     weights: Tensor
     gradient: Tensor
@@ -30,36 +37,47 @@ class Optimizer:
     """It moves the model's trainable parameters into `weights`, and their gradients into `gradient`."""
 
     def __init__(
-        self, model: nn.Module, name: str, weight_decay: float, outer_kernels: Sequence[Tensor], muon_rows: int = 0
+        self,
+        model: nn.Module,
+        name: str,
+        weight_decay: float,
+        outer_kernels: Sequence[Tensor],
+        muon_rows: int = 0,
+        rate_shares: Mapping[nn.Parameter, float] | None = None,
     ) -> None:
+        """`rate_shares` has the parameters that learn at a share of the rate, and that share."""
         self.name, self.weight_decay = name, weight_decay
         named = dict(model.named_parameters())
         self._roles = _names_by_role(model, name == "Muon", outer_kernels)
-        layout = dict(self._roles)
-        layout["hidden"] = sorted(layout["hidden"], key=lambda key: block_shape(named[key], muon_rows))
+        hidden = sorted(self._roles["hidden"], key=lambda key: block_shape(named[key], muon_rows))
+        layout: dict[_Kind, list[str]] = {}
+        for role, keys in self._roles.items():
+            for key in hidden if role == "hidden" else keys:
+                kind = _Kind(role, (rate_shares or {}).get(named[key], 1))
+                layout.setdefault(kind, []).append(key)
         self.names = [key for keys in layout.values() for key in keys]
         self.parameters = [named[key] for key in self.names]
         device = self.parameters[0].device
 
-        sizes = [flat.length(named[key] for key in keys) for keys in layout.values()]
         self.weights = flat.flatten(self.parameters, device)
         self.gradient = torch.zeros_like(self.weights)
         self.momentum = torch.zeros_like(self.weights)
-        self._adam_count = 0 if name == "SGD" else len(self.names) - len(layout["hidden"])
+        self._adam_count = 0 if name == "SGD" else len(self.names) - len(hidden)
         self.variance = torch.zeros(flat.length(self.parameters[: self._adam_count]), device=device)
         self.steps = torch.zeros((), device=device)
         for parameter, gradient in zip(self.parameters, flat.views(self.gradient, self.parameters), strict=True):
             parameter.grad = gradient
 
-        self._groups: dict[Role, _Group] = {}
-        start = 0
-        for role, size in zip(layout, sizes, strict=True):
-            vectors = self.weights, self.gradient, self.momentum, self.variance
-            self._groups[role] = _Group(*(vector[start : start + size] for vector in vectors))
-            start += size
-        hidden = self._groups["hidden"]
-        kernels = [named[key] for key in layout["hidden"]]
-        self._muon = Muon(kernels, muon_rows, hidden.weights, hidden.gradient, hidden.momentum)
+        self._groups: dict[_Kind, _Group] = {}
+        self._muons: dict[_Kind, Muon] = {}
+        vectors, start = (self.weights, self.gradient, self.momentum, self.variance), 0
+        for kind, keys in layout.items():
+            members = [named[key] for key in keys]
+            end = start + flat.length(members)
+            group = self._groups[kind] = _Group(*(vector[start:end] for vector in vectors))
+            if kind.role == "hidden":
+                self._muons[kind] = Muon(members, muon_rows, group.weights, group.gradient, group.momentum)
+            start = end
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -69,10 +87,9 @@ class Optimizer:
     def step(self, weight_rate: Tensor, bias_rate: Tensor, beta: Tensor) -> None:
         """Descend along `gradient`. `beta` is the momentum, or Adam's first beta."""
         self.steps += 1
-        for role, group in self._groups.items():
-            if not group.weights.numel():
-                continue
-            rate = bias_rate if role == "biases" else weight_rate
+        for kind, group in self._groups.items():
+            role = kind.role
+            rate = (bias_rate if role == "biases" else weight_rate) * kind.rate_share
             gradient = group.gradient
             if role in ("kernels", "hidden") and self.name in ("SGD", "Adam"):
                 gradient = gradient.add(group.weights, alpha=self.weight_decay)
@@ -80,7 +97,7 @@ class Optimizer:
                 group.weights.mul_(1 - rate * self.weight_decay)
 
             if role == "hidden":
-                self._muon.step(rate, beta)
+                self._muons[kind].step(rate, beta)
             elif self.name == "SGD":
                 self._nesterov(group, gradient, rate, beta)
             else:

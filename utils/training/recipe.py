@@ -105,6 +105,7 @@ class Recipe:
         length = f"{self.batches:,} an epoch, {count(self.epochs, 'epoch')}"
         decline = f"along a {'cosine' if self.cosine else 'line'} to {hyp.lr0 * hyp.lrf:.3g}"
         mosaic = f"{hyp.mosaic:.0%} of samples in the first {count(self.mosaic_epochs, 'epoch')}"
+        gains = ", ".join(f"{name} {gain:.4g}" for name, gain in loss_weights.items())
         return {
             "optimizer": f"{hyp.optimizer}, momentum {hyp.momentum:g}, decay {self.weight_decay:.3g}, {clipping}",
             "batch": f"{self.batch_size}, {count(self.accumulation, 'batch')} a step, {length}",
@@ -112,7 +113,7 @@ class Recipe:
             "mosaic": mosaic if hyp.mosaic and self.mosaic_epochs else "none",
             "zoom": f"{1 - hyp.scale:g} to {1 + hyp.scale:g} times" if hyp.scale else "none",
             "averaging": f"decay {decay:.5g}, built up over {ramp:.0f} steps",
-            "loss gains": ", ".join(f"{name} {gain:.4g}" for name, gain in loss_weights.items()),
+            "loss gains": f"{gains}, pooled over the levels" if hyp.pooled_loss else gains,
         }
 
     def _warmth(self, epoch: int, batch: int) -> float:
