@@ -139,10 +139,10 @@ def set_up(config: TrainOptions, world: World, devices: list[torch.device], fold
     lines.machine(devices, precision, world.size)
 
     dataset = open_dataset(config, world, saved, folder.score_only)
-    facts = TrainFacts.of(dataset.splits["train"], config.framing)
-    hyp, hyp_name = (Hyp(**saved["training"]["hyp"]), "as saved") if saved else load_hyp(config, facts)
+    origin, facts = start_of(config, plugin), TrainFacts.of(dataset.splits["train"], config.framing)
+    hyp, hyp_name = (Hyp(**saved["training"]["hyp"]), "as saved") if saved else choose_hyp(config, facts, origin, world)
 
-    model = restore(saved, plugin) if saved else build_model(config, hyp, dataset, plugin)
+    model = restore(saved, plugin) if saved else prepare(origin, hyp, dataset)
     model.trained_on = DataChoice(config.data, dataset.choice or config.classes, config.holdout, dataset.regrouped)
     model.to(device, memory_format=hardware.memory_format(device))  # type: ignore[call-overload]
     model.freeze(config.freeze)
@@ -158,8 +158,8 @@ def set_up(config: TrainOptions, world: World, devices: list[torch.device], fold
     return Setup(config, plugin, precision, model, recipe, feed)
 
 
-def build_model(config: TrainOptions, hyp: Hyp, dataset: Dataset, plugin: Plugin) -> Detector:
-    origin = Start(
+def start_of(config: TrainOptions, plugin: Plugin) -> Start:
+    return Start(
         cfg=config.cfg,
         weights=config.weights,
         backbone=config.backbone,
@@ -170,7 +170,10 @@ def build_model(config: TrainOptions, hyp: Hyp, dataset: Dataset, plugin: Plugin
         fits_anchors=not config.noautoanchor,
         plugin=plugin,
     )
-    return prepare(origin, hyp, dataset)
+
+
+def choose_hyp(config: TrainOptions, facts: TrainFacts, origin: Start, world: World) -> tuple[Hyp, str]:
+    return world.decide(lambda: load_hyp(config, facts._replace(is_barely_trained=origin.is_barely_trained)))
 
 
 @contextmanager
@@ -363,13 +366,15 @@ def finish(run: Run) -> None:
     lines.what_next(weights_file, val_images, config.plugin if run.setup.plugin.blocks else "", hint)
 
 
-def model_facts(config: TrainOptions, hyp: Hyp, dataset: Dataset) -> ModelFacts:
-    """What a search needs to know of the model that its trials will build."""
-    model = build_model(config, hyp, dataset, load_plugin(config.plugin))
+def model_facts(config: TrainOptions, hyp: Hyp | None, dataset: Dataset, world: World) -> ModelFacts:
+    """What a search needs to know of the model that its trials will build. A new search has no `hyp` yet."""
+    origin = start_of(config, load_plugin(config.plugin))
+    hyp = hyp or choose_hyp(config, TrainFacts.of(dataset.splits["train"], config.framing), origin, world)[0]
+    model = prepare(origin, hyp, dataset)
     digest = model.architecture_digest()
     for name in filter(None, (config.weights, config.backbone_file)):
         digest.update(files.sha256(Path(name).expanduser()).encode())
-    return ModelFacts(model.head.hyp_group, model.framing, digest.hexdigest())
+    return ModelFacts(hyp, model.head.hyp_group, model.framing, digest.hexdigest())
 
 
 def run(on_epoch: OnEpoch | None = None, **options: Any) -> Path:

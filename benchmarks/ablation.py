@@ -13,7 +13,7 @@ from pathlib import Path
 import common
 from helpers import rows
 
-from boxwright import train
+from boxwright import train, val
 from boxwright.utils.system import console, files, hardware
 
 FINE_TUNING = {"weights": common.SHARED / "weights" / "yolov5n.pt"}
@@ -25,6 +25,7 @@ RUNS = {
     "long-scratch": SCRATCH | {"epochs": 60, "imgsz": 96},
 }
 ENLARGED = {"thermal": 64}  # px: its boxes would be too small to find
+WITH_TEST = ("bccd", "aquarium")
 CHANGES = {
     "defaults": {},
     "seed": {"seed": 1},
@@ -42,22 +43,30 @@ CHANGES = {
 
 
 def measure(job):
-    """mAP50-95 on val after the last epoch, and the run's CPU seconds."""
+    """mAP50-95 after the last epoch, on val and on test if there is one, and the run's CPU seconds."""
     kind, change, dataset = job
     options = RUNS[kind] | CHANGES[change] | {"data": common.SHARED / "data" / dataset, "device": "cpu", "workers": 0}
     options["imgsz"] += ENLARGED.get(dataset, 0)
-    started = time.process_time()
+    quiet, started = {"name": "-".join(job), "noplots": True}, time.process_time()
     with console.muted():
-        folder = train.run(**options, name="-".join(job), noval=True, nosave=True, noplots=True)
-    row = rows(folder / "results.csv")[-1]
-    return " ".join(job), {"map": float(row["metrics/mAP_0.5:0.95"]), "seconds": time.process_time() - started}
+        folder = train.run(**options, **quiet, noval=True, nosave=True)
+        seconds = time.process_time() - started
+        result = {"val": float(rows(folder / "results.csv")[-1]["metrics/mAP_0.5:0.95"]), "seconds": seconds}
+        if dataset in WITH_TEST:
+            weights = folder / "weights" / "best.pt"
+            result["test"] = val.run(weights=weights, task="test", device="cpu", workers=0, **quiet)["map"]
+    return " ".join(job), result
+
+
+def cell(result):
+    return " / ".join(f"{result[split]:.3f}" for split in ("val", "test") if split in result)
 
 
 def table_rows(results, kind, datasets):
     for change in CHANGES:
-        scores = [results.get(f"{kind} {change} {dataset}", {}).get("map") for dataset in datasets]
-        if any(score is not None for score in scores):
-            yield [change, *("" if score is None else f"{score:.3f}" for score in scores)]
+        cells = [cell(results.get(f"{kind} {change} {dataset}", {})) for dataset in datasets]
+        if any(cells):
+            yield [change, *cells]
 
 
 def parse_options():
@@ -80,7 +89,7 @@ if __name__ == "__main__":
         for key, result in pool.imap_unordered(measure, [job for job in jobs if " ".join(job) not in results]):
             results[key] = result
             files.write_json(options.results, results)
-            print(f"{key}: {result['map']:.3f} in {result['seconds']:.0f} s", flush=True)
+            print(f"{key}: {cell(result)} in {result['seconds']:.0f} s", flush=True)
     for kind in options.runs:
         print()
         common.show([kind, *options.datasets], table_rows(results, kind, options.datasets))

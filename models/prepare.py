@@ -1,8 +1,10 @@
 """The model that a run starts with, from --cfg, --weights, --backbone and the dataset."""
 
+import functools
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor, nn
 
 from boxwright.models import backbones, grafting, weights
 from boxwright.models.detector import Detector, frozen_layers
@@ -18,6 +20,8 @@ from boxwright.utils.plugin import Plugin
 from boxwright.utils.system import console
 
 DEFAULT_CFG = "yolov8n.yaml"
+# How far BatchNorm's scales have moved from 1, on average. A few epochs on a small set move them by 0.03, COCO by 0.3.
+BARELY_TRAINED = 0.05
 
 
 @dataclass(frozen=True)
@@ -34,10 +38,26 @@ class Start:
     backbone_weights: str = ""
     freeze: tuple[int, ...] = ()
 
+    @functools.cached_property
+    def trained(self) -> tuple[Detector | None, dict[str, Tensor]]:
+        """The model of --weights, if any, and the part of its state that the file holds."""
+        return weights.read_for_transfer(self.weights, self.cfg, self.plugin) if self.weights else (None, {})
+
+    @property
+    def is_barely_trained(self) -> bool:
+        """Whether --weights is still so near its random start that a low rate would have nothing to preserve."""
+        source, _ = self.trained
+        if source is None or source.backbone:
+            return False
+        norms = [module for module in source.modules() if isinstance(module, nn.BatchNorm2d)]
+        # Scales of exactly 1 say nothing: the file was fused, or lacks that layer.
+        moves = [(norm.weight.detach() - 1).abs() for norm in norms if (norm.weight != 1).any()]
+        return bool(moves) and float(torch.cat(moves).mean()) < BARELY_TRAINED
+
 
 def prepare(start: Start, hyp: Hyp, dataset: Dataset) -> Detector:
     """Build the model for this dataset's classes, fit its head to the boxes and transfer weights into it."""
-    source, state = weights.read_for_transfer(start.weights, start.cfg, start.plugin) if start.weights else (None, {})
+    source, state = start.trained
 
     # Every rank starts from the same weights, whatever its own generators are seeded with.
     with torch.random.fork_rng(devices=[]):

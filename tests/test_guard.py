@@ -78,7 +78,7 @@ def test_a_passing_storm_is_rolled_back_to_the_last_healthy_interval(tiny, monke
 
 
 @pytest.mark.parametrize("cfg", HEADS)
-@pytest.mark.parametrize("hyp", ["hyp.default.yaml", "hyp.scratch-high.yaml"])
+@pytest.mark.parametrize("hyp", ["", "hyp.scratch-high.yaml"])
 def test_a_healthy_run_is_never_rolled_back(tiny, cfg, hyp, capsys):
     """Batches of one, mostly backgrounds, in fp16: as uneven as healthy losses get."""
     root = write_tiny_dataset(Path("set"))

@@ -26,6 +26,7 @@ from boxwright.utils.options.fields import parse
 from boxwright.utils.options.hyp import Hyp
 from boxwright.utils.options.train import TrainOptions
 from boxwright.utils.options.val import ValOptions
+from boxwright.utils.plugin import NO_PLUGIN
 from boxwright.utils.run import hyps
 from boxwright.utils.run.hyps import load_hyp
 from boxwright.utils.system import hardware
@@ -251,6 +252,31 @@ def test_the_default_recipe_follows_the_size_of_the_run(images, options, name):
     assert title.startswith(f"hyp.{name}.yaml")
     assert (hyp == Hyp(close_mosaic=10)) == (name == "large")
     assert hyp.pooled_loss == (name != "large" and "hyp" not in options)
+
+
+@pytest.mark.parametrize(
+    "name, rate", [("yolov5n.pt", 0.002), ("yolo-fastest-1.1.weights", 0.002), ("yolo26-narrow-bccd.pt", 0.007)]
+)
+def test_only_well_trained_weights_get_the_low_rate(tiny, shared, capsys, name, rate):
+    folder = train.run(**tiny | {"cfg": "", "epochs": 1}, weights=shared / "weights" / name)
+    assert last(folder)["training"]["hyp"]["lr0"] == rate
+    assert ("barely trained --weights" in capsys.readouterr().out) == (rate == 0.007)
+
+
+@pytest.mark.parametrize("scale, is_barely_trained", [(1.02, True), (0.8, False), (1, False)])
+def test_norms_that_a_file_has_lost_do_not_make_it_barely_trained(trained, scale, is_barely_trained):
+    """Fusing, and a Darknet backbone that ends early, leave scales of exactly 1."""
+    start = train.start_of(TrainOptions(weights=str(trained / "weights" / "best.pt"), imgsz=64), NO_PLUGIN)
+    first, *others = (module for module in start.trained[0].modules() if isinstance(module, torch.nn.BatchNorm2d))
+    torch.nn.init.constant_(first.weight, scale)
+    for norm in others:
+        torch.nn.init.ones_(norm.weight)
+    assert start.is_barely_trained == is_barely_trained
+
+
+def test_a_search_starts_from_the_recipe_of_a_single_run(tiny, shared):
+    options = tiny | {"cfg": "", "epochs": 1, "weights": shared / "weights" / "yolov8-narrow-bccd.pt"}
+    assert float(rows(train.run(**options, evolve=1) / "evolve.csv")[0]["lr0"]) == 0.007
 
 
 @pytest.mark.parametrize(

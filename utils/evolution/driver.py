@@ -23,7 +23,6 @@ from boxwright.utils.run import resume
 from boxwright.utils.run.batch_size import usual_batch_size
 from boxwright.utils.run.dataset import open_dataset
 from boxwright.utils.run.feed import cache_images
-from boxwright.utils.run.hyps import TrainFacts, load_hyp
 from boxwright.utils.system import console, files, ownership, processes
 from boxwright.utils.system.dist import World
 from boxwright.utils.training.network import Execution
@@ -36,12 +35,13 @@ _ALSO_FIXED = ("epochs", "batch_size", "noval", "val_period", "patience", "nan_t
 class ModelFacts(NamedTuple):
     """What a search needs to know of the model that its trials will build."""
 
+    hyp: Hyp  # the recipe that the search starts from
     head: str
     framing: Framing
     fingerprint: str  # of the architecture and the starting weights
 
 
-Summarise = Callable[[TrainOptions, Hyp, Dataset], ModelFacts]
+Summarise = Callable[[TrainOptions, Hyp | None, Dataset, World], ModelFacts]
 
 
 def is_search(given: dict[str, Any]) -> bool:
@@ -61,8 +61,7 @@ def search(given: dict[str, Any], world: World, stop: processes.Stop, train: Tra
     # A trial has one device. What it would refuse is refused now, before any has started.
     Execution(devices[:1], World(), varying_shapes=config.varying_shapes).choose_graphs(config.graphs)
     dataset = _open_dataset(config, world)
-    hyp = saved_hyp or world.decide(lambda: load_hyp(config, TrainFacts.of(dataset.splits["train"], config.framing))[0])
-    model = summarise(config, hyp, dataset)
+    model = summarise(config, saved_hyp, dataset, world)
     trial_config = _fill_caches(dataclasses.replace(config, imgsz=model.framing.imgsz), dataset, world)
 
     folder = world.decide(lambda: _folder(config))
@@ -70,15 +69,15 @@ def search(given: dict[str, Any], world: World, stop: processes.Stop, train: Tra
     with suppress(TimeoutError), files.locked(folder / LOCK, timeout=0):
         pass  # this warns, once, of a filesystem that has no locks
     history = History(folder)
-    header = _header(config, hyp, dataset, model)
+    header = _header(config, dataset, model)
     with history.locked(stop):
         if not history.header:
-            history.append("search", **header, space=_space(config, hyp, dataset, model))
+            history.append("search", **header, space=_space(config, dataset, model))
         ownership.record(history.path)
         _require_same_search(header, history)
         if config.evolve and config.evolve > history.target:
             history.append("target", trials=config.evolve)
-    Search(folder, history, trial_config, hyp, train, world, stop).work([str(device) for device in devices])
+    Search(folder, history, trial_config, model.hyp, train, world, stop).work([str(device) for device in devices])
     return folder
 
 
@@ -137,21 +136,22 @@ def _folder(config: TrainOptions) -> Path:
     return files.output_folder(config.runs_folder, config.name, config.exist_ok, ownership.SEARCH_FILES)
 
 
-def _space(config: TrainOptions, hyp: Hyp, dataset: Dataset, model: ModelFacts) -> Space:
+def _space(config: TrainOptions, dataset: Dataset, model: ModelFacts) -> Space:
     assert config.epochs is not None
     image_count = sample_count(dataset.splits["train"], model.framing)
     batch_size = config.batch_size
     if batch_size is None or batch_size < 0:  # each trial chooses its own
-        batch_size = usual_batch_size(hyp, image_count)
-    return load_space(config, Recipe(hyp, config.epochs, batch_size, image_count), model.head, len(dataset.names))
+        batch_size = usual_batch_size(model.hyp, image_count)
+    recipe = Recipe(model.hyp, config.epochs, batch_size, image_count)
+    return load_space(config, recipe, model.head, len(dataset.names))
 
 
-def _header(config: TrainOptions, hyp: Hyp, dataset: Dataset, model: ModelFacts) -> dict[str, Any]:
+def _header(config: TrainOptions, dataset: Dataset, model: ModelFacts) -> dict[str, Any]:
     """What the first line of a history says of its search, as it reads back from JSON."""
     header = {
         "format": FORMAT,
         "options": resume.stored(config),
-        "hyp": dataclasses.asdict(hyp),
+        "hyp": dataclasses.asdict(model.hyp),
         "dataset": [dataset.names, dataset.splits["train"].fingerprint, dataset.splits["val"].fingerprint],
         "model": model.fingerprint,
     }

@@ -33,10 +33,11 @@ SUITABLE_RATES = {"SGD": 0.01, "Adam": 0.001, "AdamW": 0.002, "Muon": 0.003}
 
 
 class TrainFacts(NamedTuple):
-    """What the default recipe depends on, of the training set."""
+    """What the default recipe depends on, beside the options."""
 
     image_count: int = 0  # the samples of an epoch
     has_small_boxes: bool = False
+    is_barely_trained: bool = False  # of --weights
 
     @classmethod
     def of(cls, split: Split, framing: Framing) -> "TrainFacts":
@@ -48,18 +49,23 @@ class TrainFacts(NamedTuple):
 _UNKNOWN = TrainFacts()
 
 
-def default_recipe(config: TrainOptions, image_count: int) -> tuple[str, str]:
+def default_recipe(config: TrainOptions, facts: TrainFacts) -> tuple[str, str]:
     """The packaged recipe of a run that names none, and what it is chosen for."""
-    seen = image_count * (config.epochs or 0)
+    seen = facts.image_count * (config.epochs or 0)
     if seen >= LARGE_RUN:
         return LARGE_RECIPE, f"a run that sees {LARGE_RUN:,} images or more"
-    if config.weights:
+    if config.weights and not facts.is_barely_trained:
         return "hyp.finetune.yaml", "a run from --weights"
+    run = "a run from scratch"
+    if config.weights:
+        run = "a run from barely trained --weights"
+    elif config.has_pretrained_backbone:
+        run = "a run on a --backbone"
     if 0 < seen < SHORT_RUN:
-        return "hyp.short.yaml", f"a run from scratch that sees under {SHORT_RUN:,} images"
+        return "hyp.short.yaml", f"{run} that sees under {SHORT_RUN:,} images"
     if config.framing.long_side < SMALL_IMAGES:
-        return "hyp.small-images.yaml", f"a run from scratch at under {SMALL_IMAGES} px"
-    return "hyp.default.yaml", "a run from scratch"
+        return "hyp.small-images.yaml", f"{run} at under {SMALL_IMAGES} px"
+    return "hyp.default.yaml", run
 
 
 def augmentation_for(epochs: int) -> dict[str, float]:
@@ -103,7 +109,7 @@ def _read_recipe(config: TrainOptions, facts: TrainFacts) -> tuple[str, dict[str
 
 def _read_default(config: TrainOptions, facts: TrainFacts) -> tuple[str, dict[str, Any]]:
     """The name and the values of the recipe that suits the run."""
-    file, purpose = default_recipe(config, facts.image_count)
+    file, purpose = default_recipe(config, facts)
     path = files.PACKAGE / "hyps" / file
     inherited, own = read_hyp(text.read_yaml(path), path)
     name = f"{file}, the default for {purpose}"
