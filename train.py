@@ -145,7 +145,7 @@ def set_up(config: TrainOptions, world: World, devices: list[torch.device], fold
     model = restore(saved, plugin) if saved else prepare(origin, hyp, dataset)
     model.trained_on = DataChoice(config.data, dataset.choice or config.classes, config.holdout, dataset.regrouped)
     model.to(device, memory_format=hardware.memory_format(device))  # type: ignore[call-overload]
-    model.freeze(config.freeze)
+    model.freeze(config.freeze, backbone=hyp.backbone_lr == 0)
     config = dataclasses.replace(config, imgsz=model.framing.imgsz)
     statistics = describe_dataset(dataset, config, world)
 

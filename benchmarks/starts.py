@@ -19,7 +19,7 @@ from boxwright.utils.system import console
 STARTS = {
     "scratch": {},
     "mobilenetv4": {"backbone": "mobilenetv4_conv_small.e2400_r224_in1k"},
-    "mobilenetv4-frozen": {"backbone": "mobilenetv4_conv_small.e2400_r224_in1k", "freeze": [1]},
+    "mobilenetv4-unfrozen": {"backbone": "mobilenetv4_conv_small.e2400_r224_in1k", "set": ["backbone_lr=0.15"]},
     "mobilenetv3": {"backbone": "mobilenetv3_large_100.ra_in1k"},
     "resnet18": {"backbone": "resnet18.a1_in1k"},
 }
@@ -62,7 +62,7 @@ class Results:
 def table_row(start, config, results):
     options = STARTS[start] | {"imgsz": config.img}
     pace = results.get(f"{start} {config.img} px", seconds_an_image, options)
-    options |= {"seed": config.seed, "set": config.set}
+    options |= {"seed": config.seed, "set": options.get("set", []) + config.set}
     cells = []
     for data in config.data:
         epochs = max(round(config.seconds / pace / TRAINING_IMAGES[data]), 1)

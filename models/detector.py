@@ -109,8 +109,10 @@ class Detector(nn.Module):
         """Give this fused model the weights of `source.fused()`, in place. They must have one architecture."""
         fusing.copy_fused(source, self, source.spec.norm_eps)
 
-    def freeze(self, numbers: Sequence[int]) -> None:
-        """Freeze the layers of --freeze. The head is the last."""
+    def freeze(self, numbers: Sequence[int], backbone: bool = False) -> None:
+        """Freeze the layers of --freeze, where the head is the last, and with `backbone` a timm model too."""
+        if backbone and self.backbone:
+            self.backbone.requires_grad_(False)
         parts = [*self.layers, self.head]
         for number in frozen_layers(numbers):
             if number >= len(parts):

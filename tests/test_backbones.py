@@ -20,6 +20,7 @@ from boxwright.models.grafting import graft
 from boxwright.models.weights import read_spec, read_weights
 from boxwright.utils.errors import InputError
 from boxwright.utils.plugin import NO_PLUGIN
+from boxwright.utils.run import hyps
 
 NAME = "test_efficientnet"  # it has BatchNormAct2d layers
 STEM = "layers.0.body.conv_stem.weight"
@@ -60,8 +61,14 @@ def small_set(tmp_path_factory):
 
 @pytest.fixture
 def options(tiny, small_set):
+    """The backbone learns, which in so short a run it would not by default."""
     write_classifier(NAME, "own.safetensors")
-    return tiny | {"data": small_set, "backbone": NAME, "backbone_weights": "own.safetensors"}
+    return tiny | {
+        "data": small_set,
+        "backbone": NAME,
+        "backbone_weights": "own.safetensors",
+        "set": "backbone_lr=0.15",
+    }
 
 
 @pytest.mark.parametrize(
@@ -160,7 +167,8 @@ def test_freezing_the_new_layers_behind_a_backbone_is_told_of(options, capsys):
     assert "at their random weights: 4, 6, 8, 9. --freeze 1 freezes the whole" in "".join(capsys.readouterr())
 
 
-def test_a_pretrained_backbone_learns_at_a_share_of_the_rate(options, tiny, capsys):
+def test_a_pretrained_backbone_learns_at_a_share_of_the_rate(options, tiny, monkeypatch, capsys):
+    monkeypatch.setattr(hyps, "SHORT_RUN", 12)
     published = timm.models.load_state_dict("own.safetensors")["conv_stem.weight"]
     one_step = options | {"epochs": 1, "batch_size": 12}
     usual, full = (last(train.run(**one_step | {"set": given}))["model"] for given in ([], ["backbone_lr=1"]))
@@ -174,8 +182,16 @@ def test_a_pretrained_backbone_learns_at_a_share_of_the_rate(options, tiny, caps
     assert "backbone_lr has no effect" in capsys.readouterr().out
 
 
+def test_a_short_run_freezes_a_pretrained_backbone_also_when_it_is_resumed(options, capsys):
+    options["set"] = []
+    stopped, frozen = train.run(**options, time=0), train.run(**options, freeze=[1])
+    assert "the run is short, so it is frozen" in capsys.readouterr().out
+    assert_same_run(train.run(resume=stopped), frozen)
+    assert torch.equal(last(stopped)["model"][STEM], timm.models.load_state_dict("own.safetensors")["conv_stem.weight"])
+
+
 def test_random_weights_count_as_from_scratch(options, capsys):
-    folder = train.run(**options | {"backbone_weights": "none", "epochs": 1})
+    folder = train.run(**options | {"backbone_weights": "none", "epochs": 1, "set": []})
     assert last(folder)["training"]["hyp"]["backbone_lr"] == 1
     said = capsys.readouterr().out
     assert "random weights" in said and "would do better" in said

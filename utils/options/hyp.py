@@ -25,7 +25,7 @@ class Hyp:
     optimizer: Optimizer = option("SGD", "SGD is Nesterov's; Muon trains the hidden kernels, and AdamW the rest")
     lr0: float = option(0.01, "learning rate after warm-up", low=0)
     lrf: float = option(0.01, "last learning rate, as a share of lr0", low=0)
-    backbone_lr: float = option(1.0, "learning rate of a timm backbone, as a share of the other layers'", **_SHARE)
+    backbone_lr: float = option(1.0, "a timm backbone's share of the learning rate; 0 freezes it", **_SHARE)
     momentum: float = option(0.937, "momentum, or Adam's first beta", **_BETA)
     weight_decay: float = option(0.0005, "on kernels only, at the nominal batch", low=0)
     muon_rows: int = option(

@@ -118,7 +118,10 @@ def _read_default(config: TrainOptions, facts: TrainFacts) -> tuple[str, dict[st
         return name, values
     # What follows is in no file, so that stored recipes that build on one keep their meaning.
     values["pooled_loss"] = True
-    if config.has_pretrained_backbone:
+    if config.has_pretrained_backbone and facts.image_count * config.epochs < SHORT_RUN:
+        name += "\n  The backbone is pretrained and the run is short, so it is frozen (backbone_lr=0)."
+        values["backbone_lr"] = 0.0
+    elif config.has_pretrained_backbone:
         name += f"\n  The backbone is pretrained, so it learns at {BACKBONE_RATE:.0%} of the new layers' rate."
         values["backbone_lr"] = BACKBONE_RATE
     name += f"\n  Its mosaics and zoom grow with the epochs, from {FEW_EPOCHS} to {MANY_EPOCHS}."
