@@ -282,9 +282,12 @@ def test_a_search_starts_from_the_recipe_of_a_single_run(tiny, shared):
 @pytest.mark.parametrize(
     "options, mosaic, scale",
     [
-        ({"epochs": 1}, 0, 0.2),
+        ({"epochs": 1}, 1, 0.2),
+        ({"epochs": 1, "backbone": "resnet18"}, 0, 0.2),
+        ({"epochs": 1, "backbone": "resnet18", "backbone_weights": "none"}, 1, 0.2),
         ({"epochs": 10, "weights": "a.pt"}, 0, 0.2),
-        ({"epochs": 39}, 0.5, 0.35),
+        ({"epochs": 39}, 1, 0.35),
+        ({"epochs": 39, "weights": "a.pt"}, 0.5, 0.35),
         ({"epochs": 150, "weights": "a.pt"}, 1, 0.5),
         ({"epochs": 900}, 1, 0.5),
         ({"epochs": 10, "set": ("mosaic=0.7",)}, 0.7, 0.2),
@@ -302,7 +305,7 @@ def test_boxes_that_are_small_on_the_canvas_get_mosaics_sooner(side, tile, mosai
     for file in root.glob("labels/train/*"):
         file.write_text(f"0 0.5 0.5 {side} {side}\n")
     split = load_dataset(str(root / "data.yaml"), ["train"]).splits["train"]
-    config = TrainOptions(epochs=10, imgsz=64, tile=tile)
+    config = TrainOptions(weights="a.pt", epochs=10, imgsz=64, tile=tile)
     assert load_hyp(config, hyps.TrainFacts.of(split, config.framing))[0].mosaic == mosaic
 
 

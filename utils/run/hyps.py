@@ -20,8 +20,8 @@ from boxwright.utils.system import console, files, text
 SHORT_RUN, LARGE_RUN = 5000, 5_000_000  # images x epochs
 SMALL_IMAGES = 128  # px
 LARGE_RECIPE = "hyp.large.yaml"
-# A short run learns most from images as they are, and a long one would learn them by heart. Between these two lengths,
-# each key grows from its first value to its second, which is that of the published recipe.
+# Brief fine-tuning learns most from images as they are, and a long run would learn them by heart. Between these
+# two lengths, each key grows from its first value to its second, which is that of the published recipe.
 FEW_EPOCHS, MANY_EPOCHS = 10, 150
 GROWING = {"mosaic": (0.0, 1.0), "scale": (0.2, 0.5)}
 # A mosaic seldom cuts a small box, so it costs less, and pays in shorter runs.
@@ -124,12 +124,22 @@ def _read_default(config: TrainOptions, facts: TrainFacts) -> tuple[str, dict[st
     elif config.has_pretrained_backbone:
         name += f"\n  The backbone is pretrained, so it learns at {BACKBONE_RATE:.0%} of the new layers' rate."
         values["backbone_lr"] = BACKBONE_RATE
-    name += f"\n  Its mosaics and zoom grow with the epochs, from {FEW_EPOCHS} to {MANY_EPOCHS}."
-    epochs = config.epochs
-    if facts.has_small_boxes:
-        name += f" The boxes are small, so each epoch counts as {SMALL_BOXES_FACTOR}."
-        epochs *= SMALL_BOXES_FACTOR
-    return name, values | augmentation_for(epochs)
+    rule, augmentation = _default_augmentation(config.epochs, config.is_pretrained, facts.has_small_boxes)
+    return f"{name}\n  {rule}", values | augmentation
+
+
+def _default_augmentation(epochs: int, is_pretrained: bool, has_small_boxes: bool) -> tuple[str, dict[str, float]]:
+    """The rule in words, and the values that it gives."""
+    values = augmentation_for(epochs * SMALL_BOXES_FACTOR if has_small_boxes else epochs)
+    if is_pretrained:
+        rule = f"Its mosaics and zoom grow with the epochs, from {FEW_EPOCHS} to {MANY_EPOCHS}."
+    else:
+        # Random weights learn sooner from a mosaic's many objects, even in a run of four epochs.
+        values["mosaic"] = 1.0
+        rule = f"Its samples are mosaics, and its zoom grows with the epochs, from {FEW_EPOCHS} to {MANY_EPOCHS}."
+    if has_small_boxes:
+        rule += f" The boxes are small, so each epoch counts as {SMALL_BOXES_FACTOR}."
+    return rule, values
 
 
 def _read_peer_file(
