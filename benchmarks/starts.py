@@ -5,6 +5,7 @@ Each result is appended to --results as it comes, and is not measured again, so 
 
 import argparse
 import json
+import os
 import time
 from pathlib import Path
 
@@ -83,6 +84,7 @@ if __name__ == "__main__":
     parser.add_argument("--results", type=Path, default=Path("starts.jsonl"))
     config = parser.parse_args()
     results = Results(config.results)
+    os.environ["OMP_NUM_THREADS"] = "1"  # or each run would take all cores again
     torch.set_num_threads(1)
     with common.scratch():
         common.show(["Start", *config.data], (table_row(start, config, results) for start in config.starts))
